@@ -1,0 +1,57 @@
+# Builds libintel-ext-pt-cpu.so, which needs only libtorch, and on request the Python module.
+cmake_minimum_required(VERSION 3.18)
+project(intel_ext LANGUAGES CXX)
+
+set(INTEL_EXT_TORCH_DIR "" CACHE PATH "torch's package folder, or a libtorch folder")
+option(INTEL_EXT_PYTHON "Build the Python module" OFF)
+option(INTEL_EXT_DEVELOP "Add the test-only 'wide' target and treat warnings as errors" OFF)
+
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "intel_ext runs on Linux only, and this is ${CMAKE_SYSTEM_NAME}.")
+endif()
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+# GCC 12 reports its own AVX-512 headers as reading uninitialized values.
+add_compile_options(-Wall -Wextra "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
+if(INTEL_EXT_DEVELOP)
+  add_compile_options(-Werror)
+endif()
+
+include(cmake/LibTorch.cmake)
+add_subdirectory(csrc/cpu)
+
+file(GLOB op_sources CONFIGURE_DEPENDS csrc/ops/*.cpp)
+add_library(intel_ext_pt_cpu SHARED ${op_sources})
+set_target_properties(intel_ext_pt_cpu PROPERTIES OUTPUT_NAME intel-ext-pt-cpu)
+target_link_libraries(intel_ext_pt_cpu PRIVATE intel_ext_kernels PUBLIC intel_ext::libtorch)
+target_include_directories(intel_ext_pt_cpu PUBLIC csrc)
+target_compile_definitions(intel_ext_pt_cpu PUBLIC AT_PER_OPERATOR_HEADERS)
+# Parsing torch's headers is most of the build's time.
+target_precompile_headers(intel_ext_pt_cpu PRIVATE <ATen/core/Tensor.h>)
+
+# at::parallel_for is an OpenMP region in a header, and its threads must be torch's own.
+find_package(OpenMP REQUIRED)
+target_link_libraries(intel_ext_pt_cpu PRIVATE OpenMP::OpenMP_CXX)
+
+# `import torch` has loaded torch's libraries before ours are, wherever they are.
+set_target_properties(intel_ext_pt_cpu PROPERTIES INSTALL_RPATH "$ORIGIN:$ORIGIN/../../torch/lib")
+install(TARGETS intel_ext_pt_cpu LIBRARY DESTINATION lib)
+
+if(INTEL_EXT_PYTHON)
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  file(GLOB python_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
+  Python_add_library(_C MODULE WITH_SOABI ${python_sources})
+  # pybind11 is the copy among torch's headers: the two must agree on its ABI.
+  target_link_libraries(_C PRIVATE intel_ext_pt_cpu "${INTEL_EXT_TORCH_DIR}/lib/libtorch_python.so")
+  target_precompile_headers(_C PRIVATE csrc/python/bindings.h)
+  set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
+  install(TARGETS _C LIBRARY DESTINATION .)
+endif()

@@ -1,0 +1,125 @@
+#include "cpu/isa.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cctype>
+#include <cstdlib>
+#include <stdexcept>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+namespace intel_ext::cpu {
+
+#define INTEL_EXT_DECLARE_TARGET(name) \
+  namespace name {                     \
+  extern const Kernels kKernels;       \
+  }
+INTEL_EXT_DECLARE_TARGET(portable)
+INTEL_EXT_DECLARE_TARGET(avx2)
+INTEL_EXT_DECLARE_TARGET(avx512)
+INTEL_EXT_DECLARE_TARGET(avx512_bf16)
+INTEL_EXT_DECLARE_TARGET(wide)
+
+namespace {
+
+#if defined(__x86_64__)
+enum Register { eax, ebx, ecx, edx };
+
+// For features that some supported compilers' __builtin_cpu_supports does not know.
+bool cpuid_bit(unsigned leaf, unsigned subleaf, Register which, int bit) {
+  unsigned r[4] = {};
+  return __get_cpuid_count(leaf, subleaf, &r[eax], &r[ebx], &r[ecx], &r[edx]) &&
+         (r[which] >> bit & 1);
+}
+#endif
+
+std::vector<Target> detect_targets() {
+  std::vector<Target> found = {{"portable", &portable::kKernels, true, true}};
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  const bool has_f16c = cpuid_bit(1, 0, ecx, 29);
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c;
+  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
+                          __builtin_cpu_supports("avx512bw") &&
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  const bool has_bf16 = has_avx512 && cpuid_bit(7, 1, eax, 5);
+  found.push_back({"avx2", &avx2::kKernels, has_avx2, true});
+  found.push_back({"avx512", &avx512::kKernels, has_avx512, true});
+  found.push_back({"avx512_bf16", &avx512_bf16::kKernels, has_bf16, true});
+#if defined(INTEL_EXT_WIDE_TARGET)
+  found.push_back({"wide", &wide::kKernels, has_avx2, false});
+#endif
+#endif
+  return found;
+}
+
+const Target& find_target(std::string name, const char* source) {
+  std::transform(name.begin(), name.end(), name.begin(),
+                 [](unsigned char c) { return std::tolower(c); });
+  std::string known;
+  for (const Target& target : targets()) {
+    if (name == target.name) return target;
+    if (target.automatic) known += (known.empty() ? "" : ", ") + std::string(target.name);
+  }
+  throw std::invalid_argument(std::string(source) + " must be one of " + known + ", but is '" +
+                              name + "'");
+}
+
+const Target& choose_target() {
+  const Target* cap =
+      target_is_capped() ? &find_target(std::getenv("INTEL_EXT_ISA"), "INTEL_EXT_ISA") : nullptr;
+  const Target* best = &targets().front();
+  for (const Target& target : targets()) {
+    if (target.supported && (target.automatic || &target == cap)) best = &target;
+    if (&target == cap) break;
+  }
+  return *best;
+}
+
+std::atomic<const Target*> active{nullptr};
+
+}  // namespace
+
+const std::vector<Target>& targets() {
+  static const auto* all = new std::vector<Target>(detect_targets());
+  return *all;
+}
+
+bool target_is_capped() {
+  static const bool capped = [] {
+    const char* cap = std::getenv("INTEL_EXT_ISA");
+    return cap != nullptr && *cap != '\0';
+  }();
+  return capped;
+}
+
+const Target& active_target() {
+  const Target* target = active.load();
+  if (target == nullptr) active.store(target = &choose_target());
+  return *target;
+}
+
+void select_target(const std::string& name) {
+  const Target& target = find_target(name, "the target");
+  if (!target.supported) throw std::invalid_argument("this CPU cannot run " + name);
+  active.store(&target);
+}
+
+#if defined(__x86_64__)
+// CPUID traps to the hypervisor in a virtual machine, so each answer is kept.
+bool has_amx_bf16() {
+  static const bool present = cpuid_bit(7, 0, edx, 22);
+  return present;
+}
+bool has_amx_fp16() {
+  static const bool present = cpuid_bit(7, 1, eax, 21);
+  return present;
+}
+#else
+bool has_amx_bf16() { return false; }
+bool has_amx_fp16() { return false; }
+#endif
+
+}  // namespace intel_ext::cpu

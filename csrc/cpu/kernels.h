@@ -1,0 +1,159 @@
+// What the CPU kernels compute, described without torch types.
+//
+// Every file in target/ is compiled once per instruction set and fills one `Kernels` table.
+// Kernels trust their arguments: csrc/ops checks them. Sizes and strides count elements.
+#pragma once
+
+#include <cstdint>
+
+namespace intel_ext::cpu {
+
+enum class Dtype : uint8_t { f32, bf16, f16 };
+
+enum class Activation : uint8_t {
+  none,
+  clamp,       // to [alpha, beta]
+  leaky_relu,  // with slope alpha
+  prelu,       // with a slope per channel
+  elu,         // alpha * expm1(x) below zero, beta * x above
+  gelu,
+  gelu_tanh,
+  silu,
+  sigmoid,
+  hardsigmoid,
+  hardswish,
+  mish,
+  tanh,
+  softplus,  // with sharpness alpha, linear above beta
+  softsign,
+};
+
+// Rows of adjacent elements.
+struct Rows {
+  const void* data = nullptr;
+  Dtype dtype = Dtype::f32;
+  int64_t stride = 0;
+};
+
+struct MutableRows {
+  void* data = nullptr;
+  Dtype dtype = Dtype::f32;
+  int64_t stride = 0;
+};
+
+// Floats past the last channel that a kernel may read from a per-channel array: one widest vector.
+inline constexpr int64_t kChannelPadding = 16;
+
+// out = activation(scale * sum + shift + before), then plus or times `after`.
+// A row is a pixel or a token, and a column is an output channel.
+struct Epilogue {
+  const float* scale = nullptr;
+  const float* shift = nullptr;
+  const float* slope = nullptr;
+  Rows before;  // absent when its data is null, as is `after`
+  Rows after;
+  bool multiply_after = false;
+  Activation activation = Activation::none;
+  float alpha = 0;
+  float beta = 0;
+  MutableRows out;
+};
+
+// The host's thread pool. `run` calls `work(context, i)` once for each i below `workers`.
+struct Threads {
+  int count;
+  void (*run)(int workers, void (*work)(void* context, int worker), void* context);
+};
+
+// One spatial axis of a convolution. Positions outside the input read as zero.
+struct Axis {
+  int64_t input = 1;
+  int64_t output = 1;
+  int64_t kernel = 1;
+  int64_t stride = 1;
+  int64_t padding = 0;  // ahead of the first position
+  int64_t dilation = 1;
+  int64_t input_stride = 0;
+};
+
+// The shape of a convolution's weight and the precision that its operands are rounded to.
+struct Filter {
+  int64_t groups;
+  int64_t inputs;   // channels in each group
+  int64_t outputs;  // channels in each group
+  int64_t taps;     // kernel positions
+  Dtype compute;
+  bool far_apart = false;  // its stride or dilation along the width is above kFarApart
+};
+
+// The depthwise kernel copies every column between its taps, which is too many beyond this.
+inline constexpr int64_t kFarApart = 512;
+
+// A dense weight in [output, input, tap] order, or in [output, tap, input] when channels-last.
+struct PlainWeight {
+  const void* data;
+  Dtype dtype;
+  bool channels_last;
+};
+
+struct Convolution {
+  const void* input;  // channels are adjacent
+  Dtype input_dtype;
+  int64_t batch;
+  int64_t batch_stride;
+  Axis height;
+  Axis width;
+  Filter filter;
+  const void* packed;  // from `Kernels::pack`
+};
+
+// input [rows, inputs] times the transpose of weight [outputs, inputs], which is read in place.
+struct Linear {
+  Rows input;
+  Rows weight;
+  int64_t rows;
+  int64_t inputs;
+  int64_t outputs;
+  Dtype compute;
+};
+
+// Eval BatchNorm in fp32. `weight` and `bias` may be null.
+struct Norm {
+  const float* mean;
+  const float* variance;
+  const float* weight;
+  const float* bias;
+  float epsilon;
+};
+
+// `batch` matrices of [rows, columns], each dense, to be written as [columns, rows].
+struct Transposition {
+  const void* from;
+  void* to;
+  Dtype dtype;
+  int64_t batch;
+  int64_t rows;
+  int64_t columns;
+};
+
+struct Kernels {
+  int lanes;  // floats in a vector
+  bool native_bf16;
+  // Whether several of the filter's groups are computed in one vector.
+  bool (*is_depthwise)(const Filter&);
+  int64_t (*packed_bytes)(const Filter&);
+  void (*pack)(const Filter&, const PlainWeight&, void* packed, const Threads&);
+  void (*convolution)(const Convolution&, const Epilogue&, const Threads&);
+  void (*linear)(const Linear&, const Epilogue&, const Threads&);
+  // The epilogue alone, on sums that another library made. `sums` may be the epilogue's output.
+  void (*epilogue)(const Rows& sums, int64_t rows, int64_t columns, const Epilogue&,
+                   const Threads&);
+  // Writes the norm's `scale`, and moves `shift`, which holds the layer's bias, through the norm.
+  void (*fold_norm)(const Norm&, int64_t channels, float* scale, float* shift);
+  void (*transpose)(const Transposition&, const Threads&);
+  // Copies `count` elements, rounding each to `precision` on the way.
+  void (*convert)(void* to, Dtype to_dtype, const void* from, Dtype from_dtype, int64_t count,
+                  Dtype precision);
+};
+
+}  // namespace intel_ext::cpu

@@ -1,0 +1,94 @@
+#include "cpu/runtime.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <memory>
+#include <new>
+#include <vector>
+
+namespace intel_ext::cpu {
+namespace {
+
+struct Scratch {
+  std::unique_ptr<char, decltype(&std::free)> memory{nullptr, &std::free};
+  int64_t bytes = 0;
+};
+thread_local Scratch thread_scratch;
+
+// Ordinary layers need a few L2 caches' worth. More than this is freed when its kernel ends.
+constexpr int64_t kScratchKept = 16 << 20;
+
+// Waking a thread and joining it costs about 1.5 us, or 5,000 cycles.
+constexpr double kCyclesPerWorker = 10'000;
+
+}  // namespace
+
+int64_t l2_bytes() {
+  static const int64_t bytes = [] {
+    int64_t reported = 0;
+#if defined(_SC_LEVEL2_CACHE_SIZE)
+    reported = sysconf(_SC_LEVEL2_CACHE_SIZE);
+#endif
+    return reported > 0 ? std::clamp<int64_t>(reported, 256 << 10, 2 << 20) : int64_t{512 << 10};
+  }();
+  return bytes;
+}
+
+char* scratch(int64_t bytes) {
+  Scratch& s = thread_scratch;
+  if (bytes > s.bytes) {
+    s = {};
+    bytes = (bytes + kCacheLine - 1) / kCacheLine * kCacheLine;
+    s.memory.reset(static_cast<char*>(std::aligned_alloc(kCacheLine, bytes)));
+    if (!s.memory) throw std::bad_alloc();
+    s.bytes = bytes;
+  }
+  return s.memory.get();
+}
+
+int workers_for(const Threads& threads, double cycles) {
+  return static_cast<int>(std::clamp<double>(cycles / kCyclesPerWorker, 1, threads.count));
+}
+
+struct alignas(kCacheLine) Tasks::Share {
+  std::atomic<int64_t> next;
+  int64_t end;
+};
+
+Tasks::Tasks(Share* shares, int workers, int worker)
+    : shares_(shares), workers_(workers), worker_(worker) {}
+
+int64_t Tasks::next() {
+  for (; visited_ < workers_; ++visited_) {
+    Share& share = shares_[(worker_ + visited_) % workers_];
+    if (share.next.load(std::memory_order_relaxed) >= share.end) continue;
+    const int64_t task = share.next.fetch_add(1, std::memory_order_relaxed);
+    if (task < share.end) return task;
+  }
+  return -1;
+}
+
+void run_tasks(const Threads& threads, int workers, int64_t count,
+               void (*work)(const void*, Tasks&), const void* context) {
+  if (count <= 0) return;
+  workers = static_cast<int>(std::min<int64_t>(workers, count));
+  std::vector<Tasks::Share> shares(workers);
+  for (int i = 0; i < workers; ++i) {
+    shares[i].next.store(count * i / workers, std::memory_order_relaxed);
+    shares[i].end = count * (i + 1) / workers;
+  }
+  auto job = [&](int worker) {
+    Tasks tasks(shares.data(), workers, worker);
+    work(context, tasks);
+    if (thread_scratch.bytes > kScratchKept) thread_scratch = {};
+  };
+  if (workers == 1) return job(0);
+  threads.run(
+      workers, [](void* erased, int worker) { (*static_cast<decltype(job)*>(erased))(worker); },
+      &job);
+}
+
+}  // namespace intel_ext::cpu

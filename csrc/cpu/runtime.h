@@ -1,0 +1,44 @@
+// What kernels need from the process: cache size, scratch memory and the sharing-out of tasks.
+//
+// Compiled once, for the baseline instruction set, so it may use the standard library. Code in
+// target/ may not: the linker would keep one copy of each inline function, perhaps the AVX-512 one.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/kernels.h"
+
+namespace intel_ext::cpu {
+
+inline constexpr int64_t kCacheLine = 64;
+
+// Of one core.
+int64_t l2_bytes();
+
+// This thread's scratch memory, aligned to a cache line and valid until its next request.
+char* scratch(int64_t bytes);
+
+// How many threads are worth waking for `cycles` of work.
+int workers_for(const Threads& threads, double cycles);
+
+// One worker's view of the tasks. It takes its own contiguous share in order, which keeps
+// neighbouring tasks' data in one core's cache, and then helps with the other shares.
+class Tasks {
+ public:
+  struct Share;
+  Tasks(Share* shares, int workers, int worker);
+  // The next task's index, or -1 when none is left.
+  int64_t next();
+
+ private:
+  Share* shares_;
+  int workers_;
+  int worker_;
+  int visited_ = 0;
+};
+
+// Calls `work(context, tasks)` on up to `workers` threads, which together see each task once.
+void run_tasks(const Threads& threads, int workers, int64_t count,
+               void (*work)(const void* context, Tasks& tasks), const void* context);
+
+}  // namespace intel_ext::cpu

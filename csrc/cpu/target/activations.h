@@ -1,0 +1,108 @@
+// The activations, on vectors. Each keeps its relative error near 1e-6 where its value is tiny,
+// and is not finite wherever stock's is not.
+#pragma once
+
+#include "cpu/target/simd.h"
+
+namespace intel_ext::cpu::INTEL_EXT_TARGET {
+
+inline constexpr float kInfinity = __builtin_inff();
+
+INTEL_EXT_INLINE Vec absolute(Vec x) { return (Vec)((Bits)x & 0x7fffffff); }
+
+// exp(x) = power * (1 + fraction), where power = 2^n and |x - n ln 2| <= ln(2) / 2.
+struct Exponential {
+  Vec power;
+  Vec fraction;
+};
+
+INTEL_EXT_INLINE Exponential split_exp(Vec x) {
+  // At these bounds n is -127 and 128, whose bit patterns are zero and infinity.
+  x = at_most(at_least(x, splat(-88.f)), splat(88.8f));
+  // Adding 1.5 * 2^23 leaves the rounded integer, with the exponent's bias, in the lowest bits.
+  constexpr float kShifter = 0x1.8p23f + 127;
+  const Vec shifted = x * 1.44269504f + kShifter;
+  const Vec n = shifted - kShifter;
+  // ln 2 in two parts; the first has so few bits that its product with n is exact.
+  const Vec r = x - n * 0.693359375f + n * 2.12194440e-4f;
+  // A minimax fit of (expm1(r) - r) / r^2, with relative error 1.3e-7.
+  const Vec p =
+      (((0.0013901302f * r + 0.00836316756f) * r + 0.0416668536f) * r + 0.166665772f) * r + 0.5f;
+  return {(Vec)((Bits)shifted << 23), p * r * r + r};
+}
+
+INTEL_EXT_INLINE Vec exp(Vec x) {
+  const Exponential e = split_exp(x);
+  return e.power * (1.f + e.fraction);
+}
+
+// For x <= 0.
+INTEL_EXT_INLINE Vec expm1(Vec x) {
+  const Exponential e = split_exp(x);
+  return e.power * e.fraction + (e.power - 1.f);
+}
+
+// For 0 <= x <= 1: the series of 2 atanh(s), where s = x / (2 + x) is at most 1/3.
+INTEL_EXT_INLINE Vec log1p(Vec x) {
+  const Vec s = x / (2.f + x);
+  const Vec q = s * s;
+  return s * (((((2.f / 11 * q + 2.f / 9) * q + 2.f / 7) * q + 2.f / 5) * q + 2.f / 3) * q + 2.f);
+}
+
+// The normal distribution's mass beyond a >= 0, as exp(-a^2 / 2) t P(t) with t = 1 / (1 + 0.36 a).
+// P is a minimax fit on [0, 14.5], with relative error 1e-6; past that the mass underflows.
+INTEL_EXT_INLINE Vec normal_tail(Vec a) {
+  const Vec t = 1.f / (1.f + 0.36f * a);
+  Vec p = (0.0467823667f * t - 0.178826194f) * t + 0.179677111f;
+  p = (((p * t + 0.0274269826f) * t + 0.139399935f) * t + 0.141830406f) * t + 0.143708967f;
+  return exp(-0.5f * a * a) * (t * p);
+}
+
+INTEL_EXT_INLINE Vec hard_gate(Vec x) {
+  return at_most(at_least(x + 3.f, Vec{}), splat(6.f)) * (1.f / 6);
+}
+
+// `alpha` and `beta` are described at `Activation`; PReLU's slopes arrive as `alpha`.
+template <Activation kKind>
+INTEL_EXT_INLINE Vec activate(Vec x, Vec alpha, Vec beta) {
+  using enum Activation;
+  if constexpr (kKind == none) {
+    return x;
+  } else if constexpr (kKind == clamp) {
+    return at_most(at_least(x, alpha), beta);
+  } else if constexpr (kKind == leaky_relu || kKind == prelu) {
+    return x > 0.f ? x : x * alpha;
+  } else if constexpr (kKind == elu) {
+    return x > 0.f ? x * beta : expm1(at_most(x, Vec{})) * alpha;
+  } else if constexpr (kKind == gelu) {
+    const Vec tail = normal_tail(absolute(x));
+    return x * (x > 0.f ? 1.f - tail : tail);
+  } else if constexpr (kKind == gelu_tanh) {
+    // (1 + tanh(u)) / 2 is sigmoid(2u), and u = sqrt(2 / pi) (x + 0.044715 x^3).
+    return x / (1.f + exp(x * (-1.59576912f - 0.0713548163f * x * x)));
+  } else if constexpr (kKind == silu) {
+    return x / (1.f + exp(-x));
+  } else if constexpr (kKind == sigmoid) {
+    return 1.f / (1.f + exp(-x));
+  } else if constexpr (kKind == hardsigmoid) {
+    return hard_gate(x);
+  } else if constexpr (kKind == hardswish) {
+    return x * hard_gate(x);
+  } else if constexpr (kKind == mish) {
+    // tanh(log(1 + e)) is n / (n + 2) with n = e (e + 2), and rounds to 1 long before x is 20.
+    const Vec e = exp(at_most(x, splat(20.f)));
+    const Vec n = e * (e + 2.f);
+    return x * (n / (n + 2.f));
+  } else if constexpr (kKind == tanh) {
+    const Vec m = expm1(-2.f * absolute(x));
+    return (Vec)((Bits)absolute(m / (m + 2.f)) | ((Bits)x & 0x80000000));
+  } else if constexpr (kKind == softplus) {
+    const Vec z = x * alpha;
+    return z > beta ? x : (at_least(z, Vec{}) + log1p(exp(-absolute(z)))) / alpha;
+  } else {
+    static_assert(kKind == softsign);
+    return x / (1.f + absolute(x));
+  }
+}
+
+}  // namespace intel_ext::cpu::INTEL_EXT_TARGET

@@ -1,0 +1,104 @@
+// A linear layer with too few rows to fill a vector: dot products along the stock weight's rows,
+// at the speed at which memory delivers them.
+
+#include "cpu/target/copy.h"
+#include "cpu/target/drivers.h"
+#include "cpu/target/epilogue.h"
+#include "cpu/target/partition.h"
+
+namespace intel_ext::cpu::INTEL_EXT_TARGET {
+namespace {
+
+// Four weight rows against up to kRowsAtOnce inputs: the sums, the weights and one input fit in
+// registers.
+constexpr int kOutputsAtOnce = 4;
+constexpr int kRowsAtOnce = kRegisters == 32 ? 4 : 2;
+constexpr int64_t kStrip = 32;  // outputs in a task
+
+struct Dots {
+  const float* input;  // rows padded with zeros to whole vectors
+  int64_t input_stride;
+  const char* weights[kOutputsAtOnce];
+  int64_t ahead;  // bytes from a weight row to the one that takes its place next
+  int64_t length;
+  Dtype rounding;
+  float* sums;  // [row][kStrip]
+};
+
+template <Dtype kWeight, int kRows>
+void dot(const Dots& shared) {
+  const Dots d = shared;
+  Vec sums[kRows][kOutputsAtOnce];
+  INTEL_EXT_UNROLL
+  for (int i = 0; i < kRows * kOutputsAtOnce; ++i)
+    sums[i / kOutputsAtOnce][i % kOutputsAtOnce] = Vec{};
+  const auto vector = [&](int64_t k, int64_t count) __attribute__((always_inline)) {
+    Vec w[kOutputsAtOnce];
+    INTEL_EXT_UNROLL
+    for (int j = 0; j < kOutputsAtOnce; ++j) {
+      const char* at = element(d.weights[j], kWeight, k);
+      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + d.ahead),
+                         0, 2);
+      w[j] = round_to(load(at, kWeight, count), d.rounding);
+    }
+    INTEL_EXT_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      const Vec x = load(d.input + i * d.input_stride + k);
+      INTEL_EXT_UNROLL
+      for (int j = 0; j < kOutputsAtOnce; ++j) sums[i][j] += x * w[j];
+    }
+  };
+  int64_t k = 0;
+  for (; k + kLanes <= d.length; k += kLanes) vector(k, kLanes);
+  if (k < d.length) vector(k, d.length - k);
+  INTEL_EXT_UNROLL
+  for (int i = 0; i < kRows; ++i) {
+    INTEL_EXT_UNROLL
+    for (int j = 0; j < kOutputsAtOnce; ++j) d.sums[i * kStrip + j] = sum_lanes(sums[i][j]);
+  }
+}
+
+template <int kRows = kRowsAtOnce>
+void dot_rows(const Dots& dots, Dtype weight, int64_t rows) {
+  if constexpr (kRows > 1) {
+    if (rows < kRows) return dot_rows<kRows - 1>(dots, weight, rows);
+  }
+  with_dtype(weight, [&](auto dtype) { dot<decltype(dtype){}.operator Dtype(), kRows>(dots); });
+}
+
+}  // namespace
+
+void few_row_linear(const Linear& l, const Epilogue& epilogue, const Threads& threads) {
+  const Finish finish = finish_for(epilogue);
+  const int64_t stride = round_up(l.inputs, kLanes);
+  const int workers = workers_for(threads, double(l.outputs) * stride / kLanes * (l.rows + 8));
+  parallel(threads, workers, ceil_div(l.outputs, kStrip), [&](Tasks& tasks) {
+    float* input = reinterpret_cast<float*>(scratch(l.rows * (stride + kStrip) * sizeof(float)));
+    float* sums = input + l.rows * stride;
+    for (int64_t i = 1; i <= l.rows; ++i) store(input + i * stride - kLanes, Vec{});
+    convert_rows({input, Dtype::f32, stride}, l.input, l.rows, l.inputs, l.compute);
+
+    Dots dots = {};
+    dots.input_stride = stride;
+    dots.ahead = kOutputsAtOnce * l.weight.stride * size_of(l.weight.dtype);
+    dots.length = l.inputs;
+    dots.rounding = rounding_for(l.weight.dtype, l.compute);
+    for (int64_t task; (task = tasks.next()) >= 0;) {
+      const int64_t first = task * kStrip;
+      const int64_t outputs = min(kStrip, l.outputs - first);
+      for (int64_t output = 0; output < outputs; output += kOutputsAtOnce) {
+        for (int j = 0; j < kOutputsAtOnce; ++j) {
+          dots.weights[j] = element(l.weight, first + min(output + j, outputs - 1), 0);
+        }
+        for (int64_t row = 0; row < l.rows; row += kRowsAtOnce) {
+          dots.input = input + row * stride;
+          dots.sums = sums + row * kStrip + output;
+          dot_rows(dots, l.weight.dtype, l.rows - row);
+        }
+      }
+      finish(epilogue, sums, kStrip, {0, first, l.rows, outputs});
+    }
+  });
+}
+
+}  // namespace intel_ext::cpu::INTEL_EXT_TARGET

@@ -1,0 +1,27 @@
+// This target's entry points.
+
+#include "cpu/target/copy.h"
+#include "cpu/target/drivers.h"
+#include "cpu/target/epilogue.h"
+#include "cpu/target/pack.h"
+
+namespace intel_ext::cpu::INTEL_EXT_TARGET {
+namespace {
+
+void convolution(const Convolution& c, const Epilogue& epilogue, const Threads& threads) {
+  (is_depthwise(c.filter) ? depthwise_convolution : dense_convolution)(c, epilogue, threads);
+}
+
+void linear(const Linear& l, const Epilogue& epilogue, const Threads& threads) {
+  // Transposed, 8 rows would leave half of an AVX-512 vector empty.
+  const bool few = l.rows <= (uses_pairs(l.compute) ? 4 : 8);
+  (few ? few_row_linear : many_row_linear)(l, epilogue, threads);
+}
+
+}  // namespace
+
+extern const Kernels kKernels = {kLanes,    kNativeBf16, is_depthwise, packed_bytes,
+                                 pack,      convolution, linear,       epilogue,
+                                 fold_norm, transpose,   convert};
+
+}  // namespace intel_ext::cpu::INTEL_EXT_TARGET

@@ -1,0 +1,33 @@
+// The table of activations that an epilogue can name.
+#pragma once
+
+#include <array>
+
+#include "cpu/kernels.h"
+#include "ops/calls.h"
+
+namespace intel_ext::ops {
+
+using ActivationArgs = std::array<double, 2>;
+
+struct Activation {
+  std::string_view name;
+  size_t arity;             // how many of `defaults` a caller may replace
+  ActivationArgs defaults;  // the kernel's alpha and beta
+  cpu::Activation kernel;
+  // In stock ops. May overwrite `y`. `slope` is shaped to broadcast along the channels.
+  at::Tensor (*twin)(at::Tensor& y, const ActivationArgs& args, const at::Tensor& slope);
+
+  ActivationArgs with(at::ArrayRef<double> given) const {
+    ActivationArgs args = defaults;
+    std::copy(given.begin(), given.end(), args.begin());
+    return args;
+  }
+};
+
+INTEL_EXT_API at::ArrayRef<Activation> activations();
+
+// Throws, in the name of `op`, if there is none.
+const Activation& find_activation(const char* op, std::string_view name);
+
+}  // namespace intel_ext::ops

@@ -1,0 +1,146 @@
+#include "ops/cpu_ops.h"
+
+#include <ATen/ops/linear.h>
+
+#include "ops/bound_epilogue.h"
+#include "ops/host.h"
+#include "ops/layout.h"
+#include "ops/onednn.h"
+#include "ops/route.h"
+#include "ops/twins.h"
+#include "ops/weight_cache.h"
+
+namespace intel_ext::ops {
+namespace {
+
+at::Tensor packed_weight(const Layer& layer, const cpu::Filter& filter) {
+  const at::Tensor& weight = layer.operands.weight;
+  const cpu::Kernels& k = kernels();
+  const Form form = {Form::Kind::panels, layer.compute_dtype(), &k, filter.groups,
+                     filter.far_apart};
+  return prepared_weight(weight, form, layer.policy.prepack, [&] {
+    const bool channels_last = !weight.is_contiguous() && is_dense_channels_last(weight);
+    const at::Tensor dense = channels_last ? weight : weight.contiguous();
+    at::Tensor packed = empty_result({k.packed_bytes(filter)}, at::kByte);
+    k.pack(filter, {dense.const_data_ptr(), dtype_of(dense), channels_last},
+           packed.mutable_data_ptr(), threads());
+    return packed;
+  });
+}
+
+at::Tensor for_stock(const Layer& layer, const at::Tensor& operand) {
+  return operand.to(layer.compute_dtype()).to(stock_dtype(layer));
+}
+
+// A matrix whose rows have adjacent elements.
+at::Tensor as_rows(const at::Tensor& tensor) {
+  const at::Tensor rows = tensor.dim() == 2 ? tensor : tensor.reshape({-1, tensor.size(-1)});
+  return rows.stride(1) == 1 ? rows : rows.contiguous();
+}
+
+cpu::Rows rows_of(const at::Tensor& matrix) {
+  return {matrix.const_data_ptr(), dtype_of(matrix), matrix.stride(0)};
+}
+
+// Finishes another library's `sums` where they lie, if they have the result's dtype.
+at::Tensor finish(const char* op, const Layer& layer, const at::Tensor& sums,
+                  int64_t channel_axis) {
+  const at::ScalarType dtype = layer.result_dtype();
+  at::Tensor out =
+      sums.scalar_type() == dtype ? sums : empty_result(sums.sizes(), sums.strides(), dtype);
+  BoundEpilogue(op, layer, out, channel_axis).apply(sums);
+  return out;
+}
+
+at::Tensor our_linear(const Layer& layer, const at::Tensor& rows, at::IntArrayRef sizes) {
+  const at::Tensor& weight = layer.operands.weight;
+  const int64_t outputs = weight.size(0);
+  const int64_t inputs = weight.size(1);
+  const cpu::Dtype compute = dtype_of(layer.compute_dtype());
+  at::Tensor out = empty_result(sizes, layer.result_dtype());
+  const BoundEpilogue epilogue(kLinear, layer, out, out.dim() - 1);
+
+  if (packs_linear_weight(weight, layer.compute_dtype()) && layer.policy.prepack &&
+      can_be_watched(weight)) {
+    const cpu::Filter filter = {1, inputs, outputs, 1, compute};
+    const at::Tensor packed = packed_weight(layer, filter);
+    const cpu::Axis tokens = {rows.size(0), rows.size(0), 1, 1, 0, 1, rows.stride(0)};
+    kernels().convolution(
+        {rows.const_data_ptr(), dtype_of(rows), 1, 0, {}, tokens, filter, packed.const_data_ptr()},
+        epilogue.get(), threads());
+  } else {
+    const at::Tensor plain = as_rows(weight);
+    kernels().linear({rows_of(rows), rows_of(plain), rows.size(0), inputs, outputs, compute},
+                     epilogue.get(), threads());
+  }
+  return out;
+}
+
+at::Tensor our_convolution(const Layer& layer, const at::Tensor& given_input, int64_t groups,
+                           const ConvolutionShape& shape, at::IntArrayRef sizes) {
+  const at::Tensor& weight = layer.operands.weight;
+  const bool readable = given_input.stride(1) == 1 || given_input.size(1) == 1;
+  const at::Tensor input = readable ? given_input : to_channels_last(given_input);
+  const auto axis = [&](int64_t i) -> cpu::Axis {
+    if (i < 0) return {};
+    return {input.size(i + 2), sizes[i + 2],      weight.size(i + 2), shape.stride[i],
+            shape.leading[i],  shape.dilation[i], input.stride(i + 2)};
+  };
+  const cpu::Axis height = axis(shape.axes - 2);
+  const cpu::Axis width = axis(shape.axes - 1);
+  const cpu::Filter filter = {groups,
+                              weight.size(1),
+                              weight.size(0) / groups,
+                              height.kernel * width.kernel,
+                              dtype_of(layer.compute_dtype()),
+                              std::max(width.stride, width.dilation) > cpu::kFarApart};
+  const at::Tensor packed = packed_weight(layer, filter);
+  at::Tensor out = empty_channels_last(sizes, layer.result_dtype());
+  kernels().convolution({input.const_data_ptr(), dtype_of(input), sizes[0], input.stride(0), height,
+                         width, filter, packed.const_data_ptr()},
+                        BoundEpilogue(kConvolution, layer, out, 1).get(), threads());
+  return out;
+}
+
+}  // namespace
+
+at::Tensor linear_cpu(const Layer& layer) {
+  const at::SymDimVector shape = linear_shape(layer.operands);
+  check_layer(kLinear, layer, shape, shape.size() - 1);
+  if (!has_kernels(kLinear, layer)) return linear_twin(layer);
+  const at::IntArrayRef sizes = c10::asIntArrayRefUnchecked(shape);
+  const at::Tensor rows = as_rows(layer.operands.input);
+  const Route route = linear_route(layer);
+  if (route == Route::ours) return our_linear(layer, rows, sizes);
+  const at::Tensor sums =
+      route == Route::onednn
+          ? onednn::linear(layer, rows)
+          : at::linear(for_stock(layer, rows), for_stock(layer, layer.operands.weight));
+  return finish(kLinear, layer, sums.contiguous().view(sizes), sizes.size() - 1);
+}
+
+at::Tensor convolution_cpu(const Layer& layer, const Geometry& geometry) {
+  const ConvolutionShape shape = convolution_shape(layer.operands, geometry);
+  check_layer(kConvolution, layer, shape.result, shape.channel_axis());
+  if (!has_kernels(kConvolution, layer)) return convolution_twin(layer, geometry);
+  const at::Tensor input = shape.batched ? layer.operands.input : layer.operands.input.unsqueeze(0);
+  at::DimVector sizes(c10::asIntArrayRefUnchecked(shape.result));
+  if (!shape.batched) sizes.insert(sizes.begin(), 1);
+
+  at::Tensor out;
+  if (const Route route = convolution_route(layer, geometry); route == Route::ours) {
+    out = our_convolution(layer, input, geometry.groups, shape, sizes);
+  } else {
+    const at::Tensor x = to_channels_last(input);
+    const at::Tensor sums =
+        route == Route::onednn
+            ? onednn::convolution(layer, x, geometry.groups, shape)
+            : stock_convolution(for_stock(layer, x), for_stock(layer, layer.operands.weight), {},
+                                geometry, shape);
+    out = finish(kConvolution, layer, to_channels_last(sums), 1);
+  }
+  if (!result_is_channels_last(layer.operands, geometry)) out = to_channels_first(out);
+  return shape.batched ? out : out.squeeze(0);
+}
+
+}  // namespace intel_ext::ops

@@ -1,0 +1,42 @@
+#include "ops/host.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/Parallel.h>
+#include <c10/util/strides.h>
+
+#if AT_PARALLEL_OPENMP && !defined(_OPENMP)
+#error "at::parallel_for silently runs on one thread unless this file is compiled with OpenMP"
+#endif
+
+namespace intel_ext::ops {
+
+cpu::Threads threads() {
+  return {at::in_parallel_region() ? 1 : at::get_num_threads(),
+          [](int workers, void (*work)(void*, int), void* context) {
+            at::parallel_for(0, workers, 1, [&](int64_t begin, int64_t end) {
+              for (int64_t worker = begin; worker < end; ++worker) work(context, worker);
+            });
+          }};
+}
+
+bool has_kernels(const char* op, const Layer& layer) {
+  bool covered = has_kernels(layer.compute_dtype()) && has_kernels(layer.result_dtype());
+  layer.for_each_tensor([&](const char* name, const at::Tensor& t) {
+    covered = covered && has_kernels(t.scalar_type()) && t.numel() > 0;
+    const size_t needed = at::detail::computeStorageNbytes(t.sizes(), t.strides(), t.element_size(),
+                                                           t.storage_offset());
+    TORCH_CHECK(t.numel() == 0 || needed <= t.storage().nbytes(), op, ": '", name, "' needs ",
+                needed, " bytes, but its storage has only ", t.storage().nbytes());
+  });
+  return covered;
+}
+
+at::Tensor empty_result(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype) {
+  return at::detail::empty_strided_cpu(sizes, strides, dtype);
+}
+
+at::Tensor empty_result(at::IntArrayRef sizes, at::ScalarType dtype) {
+  return empty_result(sizes, c10::contiguous_strides(sizes), dtype);
+}
+
+}  // namespace intel_ext::ops

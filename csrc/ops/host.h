@@ -1,0 +1,31 @@
+// What the CPU kernels need from torch: its threads, its dtypes and memory for results.
+#pragma once
+
+#include "cpu/isa.h"
+#include "ops/calls.h"
+
+namespace intel_ext::ops {
+
+inline const cpu::Kernels& kernels() { return *cpu::active_target().kernels; }
+
+cpu::Threads threads();
+
+inline bool has_kernels(at::ScalarType dtype) {
+  return dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf;
+}
+
+// Whether the kernels can take every tensor and dtype of this layer. Throws if a tensor reaches
+// past the end of its storage.
+bool has_kernels(const char* op, const Layer& layer);
+
+inline cpu::Dtype dtype_of(at::ScalarType dtype) {
+  return dtype == at::kFloat      ? cpu::Dtype::f32
+         : dtype == at::kBFloat16 ? cpu::Dtype::bf16
+                                  : cpu::Dtype::f16;
+}
+inline cpu::Dtype dtype_of(const at::Tensor& tensor) { return dtype_of(tensor.scalar_type()); }
+
+at::Tensor empty_result(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype);
+at::Tensor empty_result(at::IntArrayRef sizes, at::ScalarType dtype);
+
+}  // namespace intel_ext::ops

@@ -1,0 +1,22 @@
+// Moving batched tensors, [batch, channels, ...], between channels-first and channels-last.
+#pragma once
+
+#include "ops/calls.h"
+
+namespace intel_ext::ops {
+
+// A view of shape [batch, ..., channels].
+inline at::Tensor channels_to_back(const at::Tensor& tensor) { return tensor.movedim(1, -1); }
+
+// The rest are for plain CPU tensors in fp32, bf16 or fp16, and are unseen by autograd.
+
+// Whether the tensor has no gaps, with channels innermost.
+INTEL_EXT_API bool is_dense_channels_last(const at::Tensor& tensor);
+
+at::Tensor empty_channels_last(at::IntArrayRef sizes, at::ScalarType dtype);
+
+// Each copies only if it must.
+at::Tensor to_channels_last(const at::Tensor& tensor);
+INTEL_EXT_API at::Tensor to_channels_first(const at::Tensor& tensor);
+
+}  // namespace intel_ext::ops

@@ -1,0 +1,19 @@
+// The oneDNN inside torch, reached through its dispatcher ops: libtorch exports no dnnl symbol.
+//
+// Its fused tails are not used, since its ReLU and hardtanh turn NaN into 0.
+#pragma once
+
+#include "ops/checks.h"
+
+namespace intel_ext::ops::onednn {
+
+// Whether it is present, enabled, and has instructions for this dtype on this CPU.
+INTEL_EXT_API bool computes_natively(at::ScalarType dtype);
+
+// The sums alone, in the layer's compute dtype, on a weight that is reordered once.
+at::Tensor linear(const Layer& layer, const at::Tensor& rows);
+// `input` is 2-D, batched and channels-last.
+at::Tensor convolution(const Layer& layer, const at::Tensor& input, int64_t groups,
+                       const ConvolutionShape& shape);
+
+}  // namespace intel_ext::ops::onednn

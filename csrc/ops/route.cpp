@@ -1,0 +1,71 @@
+#include "ops/route.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "ops/host.h"
+#include "ops/onednn.h"
+
+namespace intel_ext::ops {
+namespace {
+
+std::atomic<std::optional<Route>> forced{std::nullopt};
+
+bool has_amx(at::ScalarType dtype) {
+  return (dtype == at::kBFloat16 && cpu::has_amx_bf16()) ||
+         (dtype == at::kHalf && cpu::has_amx_fp16());
+}
+
+// `onednn_fits` says whether oneDNN can take the shape at all.
+Route choose(const Layer& layer, bool onednn_fits, bool onednn_wins) {
+  const at::ScalarType dtype = layer.compute_dtype();
+  if (const auto route = forced.load()) {
+    const bool runs = route != Route::onednn || (onednn_fits && onednn::computes_natively(dtype));
+    return runs ? *route : Route::ours;
+  }
+  if (!layer.policy.auto_kernel || cpu::target_is_capped()) return Route::ours;
+#if !defined(__x86_64__)
+  // Our portable kernels are not tuned for Arm, and torch's are.
+  if (dtype == at::kFloat) return Route::stock;
+#endif
+  if (!onednn_wins || !onednn::computes_natively(dtype)) return Route::ours;
+  return onednn_fits ? Route::onednn : Route::stock;
+}
+
+}  // namespace
+
+// AMX has several times the peak rate of AVX-512, and we have no kernel for it.
+Route linear_route(const Layer& layer) {
+  return choose(layer, true, has_amx(layer.compute_dtype()));
+}
+
+// Rates are GFLOP/s of 3x3 layers on two Zen 4 cores, ours against oneDNN's, from
+// benchmarks/layers.py.
+Route convolution_route(const Layer& layer, const Geometry& g) {
+  const at::Tensor& weight = layer.operands.weight;
+  if (g.transposed || weight.dim() == 5) return Route::stock;
+  const at::ScalarType dtype = layer.compute_dtype();
+  const cpu::Filter filter = {g.groups, weight.size(1), weight.size(0) / g.groups, 1,
+                              dtype_of(dtype)};
+  bool onednn_wins;
+  if (kernels().is_depthwise(filter)) {
+    // That kernel multiplies in fp32. In bf16, groups of 4: 64 against 48; of 8: 66 against 86.
+    onednn_wins = dtype == at::kBFloat16 && filter.inputs >= 8;
+  } else {
+    // Groups that leave half a vector empty. Groups of 3: 12 against 19; of 24: 98 against 93.
+    onednn_wins = has_amx(dtype) || (g.groups > 1 && 2 * filter.outputs <= kernels().lanes);
+  }
+  const bool even_padding = g.padding.size() <= 2 || g.padding.slice(0, 2) == g.padding.slice(2);
+  return choose(layer, weight.dim() == 4 && even_padding, onednn_wins);
+}
+
+// Reading in place transposes the input and the result instead. On Zen 4 that costs BERT at 128
+// tokens under 2%, but layers with 96 inputs or outputs 5 to 10%.
+bool packs_linear_weight(const at::Tensor& weight, at::ScalarType compute) {
+  return weight.scalar_type() != compute || weight.stride(1) != 1 ||
+         std::min(weight.size(0), weight.size(1)) < 256;
+}
+
+void force_route(std::optional<Route> route) { forced.store(route); }
+
+}  // namespace intel_ext::ops

@@ -1,0 +1,24 @@
+// Which code computes a layer's sums on the CPU. Our epilogue follows on every route.
+#pragma once
+
+#include "ops/checks.h"
+
+namespace intel_ext::ops {
+
+enum class Route {
+  ours,
+  onednn,  // on a weight that is reordered once
+  stock,   // torch's own op, in channels-last
+};
+
+// Neither depends on the input, so that a weight never needs two packed forms.
+INTEL_EXT_API Route linear_route(const Layer& layer);
+INTEL_EXT_API Route convolution_route(const Layer& layer, const Geometry& geometry);
+
+// Whether our linear kernel is better off with a packed copy than with the weight where it lies.
+INTEL_EXT_API bool packs_linear_weight(const at::Tensor& weight, at::ScalarType compute);
+
+// For tests and benchmarks: take this route wherever it can run, or choose again if there is none.
+INTEL_EXT_API void force_route(std::optional<Route> route);
+
+}  // namespace intel_ext::ops

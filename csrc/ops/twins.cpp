@@ -1,0 +1,97 @@
+#include "ops/twins.h"
+
+#include <ATen/ops/batch_norm.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/convolution.h>
+#include <ATen/ops/linear.h>
+
+#include "ops/activations.h"
+#include "ops/layout.h"
+#include "ops/onednn.h"
+
+namespace intel_ext::ops {
+namespace {
+
+OptionalTensor cast(const OptionalTensor& tensor, at::ScalarType dtype) {
+  return given(tensor) ? OptionalTensor(tensor->to(dtype)) : std::nullopt;
+}
+
+Operands rounded_operands(const Layer& layer) {
+  const at::ScalarType compute = layer.compute_dtype();
+  const at::ScalarType stock = stock_dtype(layer);
+  const auto& [input, weight, bias] = layer.operands;
+  return {input.to(compute).to(stock), weight.to(compute).to(stock), cast(bias, stock)};
+}
+
+// `y` has its channels on axis 1.
+at::Tensor normalize(const at::Tensor& y, const Epilogue& e) {
+  if (!given(e.norm_mean)) return y;
+  const at::ScalarType dtype = y.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
+  return at::batch_norm(y, cast(e.norm_weight, dtype), cast(e.norm_bias, dtype),
+                        cast(e.norm_mean, dtype), cast(e.norm_var, dtype), /*training=*/false,
+                        /*momentum=*/0, e.norm_eps, at::globalContext().userEnabledCuDNN());
+}
+
+at::Tensor finish(const char* op, at::Tensor y, const Layer& layer, int64_t axes_after_channels) {
+  const Epilogue& e = layer.epilogue;
+  if (given(e.before)) y = y.add(*e.before);
+  at::Tensor slope;
+  if (given(e.slope)) {
+    at::DimVector shape(axes_after_channels + 1, 1);
+    shape[0] = -1;
+    slope = e.slope->to(y.scalar_type()).reshape(shape);
+  }
+  const Activation& activation = find_activation(op, e.activation);
+  y = activation.twin(y, activation.with(e.activation_args), slope);
+  if (given(e.after)) y = e.after_op == "mul" ? y.mul(*e.after) : y.add(*e.after);
+  return y.to(layer.result_dtype());
+}
+
+}  // namespace
+
+at::ScalarType stock_dtype(const Layer& layer) {
+  const at::ScalarType compute = layer.compute_dtype();
+  const bool crawls = layer.operands.input.is_cpu() && c10::isReducedFloatingType(compute) &&
+                      !onednn::computes_natively(compute);
+  return crawls ? at::kFloat : compute;
+}
+
+at::Tensor stock_convolution(const at::Tensor& input, const at::Tensor& weight,
+                             const OptionalTensor& bias, const Geometry& g,
+                             const ConvolutionShape& s) {
+  const auto convolve = [&](const at::Tensor& x, at::IntArrayRef padding) {
+    return at::convolution(x, weight, bias, s.stride, padding, s.dilation, g.transposed,
+                           s.output_padding, g.groups);
+  };
+  if (s.leading == s.trailing) return convolve(input, s.leading);
+  at::DimVector sides;
+  for (int64_t axis = s.axes - 1; axis >= 0; --axis)
+    sides.append({s.leading[axis], s.trailing[axis]});
+  return convolve(at::constant_pad_nd(input, sides), at::DimVector(s.axes, 0));
+}
+
+at::Tensor linear_twin(const Layer& layer) {
+  const at::SymDimVector shape = linear_shape(layer.operands);
+  check_layer(kLinear, layer, shape, shape.size() - 1);
+  const auto [input, weight, bias] = rounded_operands(layer);
+  at::Tensor y = at::linear(input, weight, bias);
+  if (given(layer.epilogue.norm_mean)) {
+    y = normalize(y.unsqueeze(0).flatten(0, -2), layer.epilogue).reshape_symint(shape);
+  }
+  return finish(kLinear, y, layer, 0).contiguous();
+}
+
+at::Tensor convolution_twin(const Layer& layer, const Geometry& geometry) {
+  const ConvolutionShape shape = convolution_shape(layer.operands, geometry);
+  check_layer(kConvolution, layer, shape.result, shape.channel_axis());
+  const auto [input, weight, bias] = rounded_operands(layer);
+  const at::Tensor y =
+      stock_convolution(shape.batched ? input : input.unsqueeze(0), weight, bias, geometry, shape);
+  at::Tensor result = finish(kConvolution, normalize(y, layer.epilogue), layer, shape.axes);
+  result = result_is_channels_last(layer.operands, geometry)
+               ? channels_to_back(result).contiguous().movedim(-1, 1)
+               : result.contiguous();
+  return shape.batched ? result : result.squeeze(0);
+}
+
+}  // namespace intel_ext::ops

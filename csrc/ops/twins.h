@@ -1,0 +1,21 @@
+// Each op in stock ops: its specification, its derivative, its shape rule for fake tensors, and its
+// route on devices and dtypes that have no kernel.
+#pragma once
+
+#include "ops/checks.h"
+
+namespace intel_ext::ops {
+
+INTEL_EXT_API at::Tensor linear_twin(const Layer& layer);
+INTEL_EXT_API at::Tensor convolution_twin(const Layer& layer, const Geometry& geometry);
+
+// The dtype in which stock ops should compute the layer: float32 where this CPU would crawl in the
+// layer's own.
+at::ScalarType stock_dtype(const Layer& layer);
+
+// The convolution alone, on a batched input.
+at::Tensor stock_convolution(const at::Tensor& input, const at::Tensor& weight,
+                             const OptionalTensor& bias, const Geometry& geometry,
+                             const ConvolutionShape& shape);
+
+}  // namespace intel_ext::ops

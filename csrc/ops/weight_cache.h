@@ -1,0 +1,37 @@
+// Private copies of weights in the form that a kernel reads, kept until the weight changes.
+//
+// Torch's copy-on-write flag is the dirty bit: we set it on the weight's storage, and any mutable
+// access clears it, through `.data` too. So weights must be read here through `const_data_ptr`.
+// A weight has at most one copy, which is freed with its storage.
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include "ops/calls.h"
+
+namespace intel_ext::ops {
+
+// What a copy depends on besides the weight.
+struct Form {
+  enum class Kind { panels, onednn } kind;
+  at::ScalarType dtype;
+  const void* kernels = nullptr;
+  int64_t groups = 1;
+  bool far_apart = false;
+
+  bool operator==(const Form&) const = default;
+};
+
+// The kept copy, or else `make()`, which is kept if `keep` and the weight `can_be_watched`.
+at::Tensor prepared_weight(const at::Tensor& weight, const Form& form, bool keep,
+                           c10::function_ref<at::Tensor()> make);
+
+// False for memory that torch does not own alone: mapped files, NumPy arrays, shared memory.
+INTEL_EXT_API bool can_be_watched(const at::Tensor& weight);
+
+// The size of the copies kept for this weight's storage.
+INTEL_EXT_API int64_t kept_bytes(const at::Tensor& weight);
+
+INTEL_EXT_API void drop_kept_copies(const at::Tensor& weight);
+
+}  // namespace intel_ext::ops

@@ -1,0 +1,21 @@
+// The parts of the private module intel_ext._C.
+#pragma once
+
+#include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/utils/pybind.h>
+
+namespace intel_ext::python {
+
+namespace py = pybind11;
+
+// A Tensor or Parameter, of no subclass, whose elements simply lie in its storage.
+inline bool is_plain_tensor(PyObject* object) {
+  if (!THPVariable_CheckExact(object)) return false;
+  const at::Tensor& tensor = THPVariable_Unpack(object);
+  return tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized();
+}
+
+void bind_fused_call(py::module_& module);
+void bind_guards(py::module_& module);
+
+}  // namespace intel_ext::python

@@ -1,0 +1,54 @@
+// The private module intel_ext._C.
+
+#include "cpu/isa.h"
+#include "ops/activations.h"
+#include "ops/onednn.h"
+#include "ops/route.h"
+#include "ops/weight_cache.h"
+#include "python/bindings.h"
+
+namespace intel_ext::python {
+namespace {
+
+void force_route(const std::optional<std::string>& name) {
+  if (!name) return ops::force_route({});
+  TORCH_CHECK_VALUE(name == "intel_ext" || name == "onednn" || name == "stock", "no route ", *name);
+  ops::force_route(name == "onednn"  ? ops::Route::onednn
+                   : name == "stock" ? ops::Route::stock
+                                     : ops::Route::ours);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  bind_fused_call(module);
+  bind_guards(module);
+
+#if defined(__clang__)
+  module.attr("COMPILER") = "Clang " __clang_version__;
+#else
+  module.attr("COMPILER") = "GCC " __VERSION__;
+#endif
+  module.def("targets", [] {
+    py::dict supported;
+    for (const cpu::Target& target : cpu::targets()) supported[target.name] = target.supported;
+    return supported;
+  });
+  module.def("active_target", [] { return cpu::active_target().name; });
+  module.def("select_target", cpu::select_target);
+  module.def("has_amx", cpu::has_amx_bf16);
+  module.def("stock_is_native", ops::onednn::computes_natively);
+  module.def("force_route", force_route);
+  module.def("activations", [] {
+    std::vector<std::string_view> names;
+    for (const ops::Activation& activation : ops::activations()) names.push_back(activation.name);
+    return names;
+  });
+
+  module.def("packs_linear_weight", ops::packs_linear_weight);
+  module.def("can_be_watched", ops::can_be_watched);
+  module.def("kept_bytes", ops::kept_bytes);
+  module.def("drop_kept_copies", ops::drop_kept_copies);
+}
+
+}  // namespace intel_ext::python
