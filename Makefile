@@ -1,0 +1,46 @@
+# Each target does all the set-up that it needs, in .venv.
+
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+export INTEL_EXT_DEVELOP := 1
+
+CXX_FILES = $(shell find csrc examples tests -name '*.cpp' -o -name '*.h')
+
+.PHONY: build demo test bench lint format clean
+
+build: .venv/installed
+	$(BIN)/python setup.py --quiet build_ext --inplace
+
+demo: build
+	$(BIN)/python examples/demo.py
+
+test: build
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+bench: build
+	$(BIN)/python benchmarks/race.py
+
+lint: .venv/requirements
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/mypy
+
+format: .venv/requirements
+	$(BIN)/clang-format -i $(CXX_FILES)
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+clean:
+	rm -rf build intel_ext/*.so intel_ext/lib intel_ext/_build_info.py
+
+.venv/requirements: requirements-dev.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -r $<
+	touch $@
+
+.venv/installed: .venv/requirements pyproject.toml
+	@echo "Compiling intel_ext, which takes a few minutes the first time."
+	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable .
+	touch $@

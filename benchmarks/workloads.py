@@ -1,0 +1,52 @@
+"""The models that are raced, with seeded random weights, so that nothing is downloaded."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+Workload = tuple[nn.Module, Tensor]
+
+
+def _image_model(name: str, batch: int) -> Workload:
+    import torchvision
+
+    model = torchvision.models.get_model(name)
+    # Without real statistics in its norms, a random network's activations decay to denormals.
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = 1.0
+    with torch.no_grad():
+        model(torch.randn(4, 3, 224, 224))
+    return model, torch.randn(batch, 3, 224, 224)
+
+
+class _HiddenStates(nn.Module):
+    def __init__(self, encoder: nn.Module) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.encoder(tokens).last_hidden_state
+
+
+def _bert(tokens: int, **sizes: int) -> Workload:
+    from transformers import BertConfig, BertModel
+
+    model = BertModel(BertConfig(**sizes), add_pooling_layer=False)
+    return _HiddenStates(model), torch.randint(1000, 30000, (1, tokens))
+
+
+WORKLOADS: dict[str, Callable[[], Workload]] = {
+    "resnet50-b1": partial(_image_model, "resnet50", 1),
+    "resnet50-b16": partial(_image_model, "resnet50", 16),
+    "mobilenet_v3_large-b1": partial(_image_model, "mobilenet_v3_large", 1),
+    "bert-base-128": partial(_bert, 128),
+}
+
+
+def load(name: str) -> Workload:
+    torch.manual_seed(0)
+    model, input = WORKLOADS[name]()
+    return model.eval(), input

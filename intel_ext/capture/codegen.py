@@ -1,0 +1,72 @@
+"""Turns a traced graph into a Python function.
+
+FX's own code generator reaches tensors and children through a module and torch's ops by name. This
+one refers to each directly, which is cheaper and needs no module to hold them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.fx import Graph, Node
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.scope: dict[str, Any] = {}
+        self.names: dict[Node, str] = {}
+
+    def refer(self, value: object) -> str:
+        name = f"c{len(self.scope)}"
+        self.scope[name] = value
+        return name
+
+    def argument(self, value: Any) -> str:
+        if isinstance(value, Node):
+            return self.names[value]
+        if value is None or type(value) in (bool, int, str):
+            return repr(value)
+        if isinstance(value, list):
+            return f"[{', '.join(map(self.argument, value))}]"
+        if type(value) is tuple:
+            return f"({''.join(self.argument(item) + ', ' for item in value)})"
+        if isinstance(value, dict):
+            items = (f"{self.argument(k)}: {self.argument(v)}" for k, v in value.items())
+            return f"{{{', '.join(items)}}}"
+        if isinstance(value, slice):
+            return f"slice{self.argument((value.start, value.stop, value.step))}"
+        return self.refer(value)
+
+    def expression(self, node: Node) -> str:
+        if node.op == "get_attr":
+            entries = node.meta["entries"]
+            holder = "state" if entries is None else self.refer(entries)
+            return f"{holder}[{self.argument(node.meta['key'])}]"
+        args = list(map(self.argument, node.args))
+        if node.kwargs:
+            args.append(f"**{self.argument(node.kwargs)}")
+        if node.op == "call_method":
+            return f"{args[0]}.{node.target}({', '.join(args[1:])})"
+        return f"{self.refer(node.meta.get('callee', node.target))}({', '.join(args)})"
+
+
+def to_function(graph: Graph, name: str) -> Callable[..., Any]:
+    """A function of the root module's `__dict__` and then the graph's placeholders."""
+    nodes = list(graph.nodes)
+    writer = _Writer()
+    writer.names = {node: f"v{index}" for index, node in enumerate(nodes)}
+    last_reader = {value: node for node in nodes for value in (node, *node.all_input_nodes)}
+
+    parameters = [writer.names[node] for node in nodes if node.op == "placeholder"]
+    lines = [f"def block(state, {', '.join(parameters)}):"]
+    for node in nodes:
+        if node.op == "output":
+            lines.append(f"return {writer.argument(node.args[0])}")
+        elif node.op != "placeholder" and (node.op != "get_attr" or node.users):
+            lines.append(f"{writer.names[node]} = {writer.expression(node)}")
+            # Activations are freed as early as stock would free them, or earlier.
+            done = [v for v in (node, *node.all_input_nodes) if last_reader[v] is node]
+            if names := [writer.names[v] for v in done if v.op != "get_attr"]:
+                lines.append(f"del {', '.join(names)}")
+    exec(compile("\n    ".join(lines), f"<intel_ext: {name}>", "exec"), writer.scope)
+    function: Callable[..., Any] = writer.scope.pop("block")
+    return function

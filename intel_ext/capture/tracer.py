@@ -1,0 +1,222 @@
+"""Runs a module's `forward` on stand-ins, and records an FX graph and the guards that it needs.
+
+Children are inlined where they can be traced too, and are called as they are where not. Nodes have
+the innermost module in `meta["module"]`, weakly. A `get_attr` node has the place of its tensor in
+`meta["entries"]` (None for the root's `__dict__`) and `meta["key"]`; a `call_module` node has the
+child in `meta["callee"]`.
+"""
+
+import functools
+import operator
+import weakref
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import Graph, Node
+
+from .. import _C
+from ..fusion.vocabulary import describe, is_bookkeeping
+from . import bytecode
+from .decline import Decline
+from .guards import Guard
+from .standins import World, is_constant
+from .value import Value
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+@dataclass
+class Trace:
+    graph: Graph | None  # None if the module declined
+    guards: list[Guard]
+    refusal: str | None = None
+
+
+def trace(module: nn.Module, signature: tuple[Any, ...]) -> Trace:
+    """`signature` is that of `_C.signature`. Each tensor and number in it is a placeholder."""
+    tracer = Tracer(module)
+    try:
+        return Trace(tracer.run(signature), tracer.guards)
+    except Exception as error:
+        return Trace(None, [guard for guard in tracer.guards if guard.structural], _reason(error))
+    finally:
+        # Stand-ins and the tracer refer to one another, and would keep the model alive.
+        vars(tracer.world).clear()
+        vars(tracer).clear()
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, Decline):
+        return str(error)
+    return f"raised {type(error).__name__} while it was traced: {error}"
+
+
+def _leaves(value: Any) -> list[Any]:
+    if type(value) in (tuple, list, dict):
+        items = value.values() if type(value) is dict else value
+        return [value, *(leaf for item in items for leaf in _leaves(item))]
+    return [value]
+
+
+def _result_type(node: Node, args: Any) -> type | None:
+    types = [a._type for a in _leaves(tuple(args)) if type(a) is Value]
+    # Under `torch.jit.trace`, sizes are tensors.
+    if node.target is operator.getitem and types == [torch.Size] and not torch._C._is_tracing():
+        return torch.Size if type(args[1]) is slice else int
+    if types == [torch.Tensor] and (node.target, *args[1:]) in (("size",), (getattr, "shape")):
+        return torch.Size
+    if types[:1] == [torch.Tensor] and describe(node) and not is_bookkeeping(node):
+        return torch.Tensor
+    return None
+
+
+class Tracer:
+    def __init__(self, root: nn.Module) -> None:
+        self.graph = Graph()
+        self.guards: list[Guard] = []
+        self.unexplained_text = False  # a value was formatted, and not for an assertion's message
+        self.world = World(self)
+        self._root = root
+        self._stack: list[nn.Module] = []
+        self._called: list[nn.Module] = []  # the children that are called rather than inlined
+        self._unsettled: set[int] = set()  # the modules that those may have written to
+
+    def run(self, signature: tuple[Any, ...]) -> Graph:
+        def argument(kind: object) -> Any:
+            if kind is not _C.TENSOR and kind is not _C.NUMBER:
+                return kind
+            return Value(
+                self,
+                self.graph.placeholder("input"),
+                torch.Tensor if kind is _C.TENSOR else None,
+                False,
+            )
+
+        args = [argument(kind) for kind in signature if not isinstance(kind, tuple)]
+        kwargs = {pair[0]: argument(pair[1]) for pair in signature if isinstance(pair, tuple)}
+        self.graph.output(self._argument(self._inline(self._root, args, kwargs)))
+        return self.graph
+
+    def guard(self, guard: Guard) -> None:
+        self.guards.append(guard)
+
+    def _argument(self, value: Any) -> Any:
+        if type(value) is Value:
+            return value._node
+        if is_constant(value):
+            return value
+        if type(value) in (tuple, list):
+            return type(value)(map(self._argument, value))
+        if type(value) is dict and all(map(is_constant, value)):
+            return {key: self._argument(item) for key, item in value.items()}
+        if type(value) is slice:
+            return slice(*map(self._argument, (value.start, value.stop, value.step)))
+        raise Decline("passes on something other than tensors and constants")
+
+    def _node(self, op: str, target: Any, args: Any = (), kwargs: Any = None) -> Node:
+        node = self.graph.create_node(
+            op, target, self._argument(tuple(args)), self._argument(kwargs or {}), name="value"
+        )
+        node.meta["module"] = weakref.ref(self._stack[-1])
+        return node
+
+    def record(
+        self, target: Any, args: Any, kwargs: Any = None, may_be_none: bool = False
+    ) -> Value:
+        op = "call_method" if isinstance(target, str) else "call_function"
+        node = self._node(op, target, args, kwargs)
+        return Value(self, node, _result_type(node, args), may_be_none)
+
+    def read_tensor(self, entries: dict[Any, Any], key: Any, owner: object) -> Value:
+        node = self._node("get_attr", "tensor")
+        node.meta.update(entries=None if owner is self._root else entries, key=key)
+        if owner is self._root:
+            node.meta["read"] = functools.partial(getattr, weakref.proxy(owner), key)
+        else:
+            node.meta["read"] = functools.partial(entries.get, key)
+        return Value(self, node, torch.Tensor, False)
+
+    def note_plain_read(self, module: nn.Module, name: str) -> None:
+        """Guards are checked before the block starts, so they miss what its children write."""
+        if id(module) in self._unsettled:
+            raise Decline(f"reads `.{name}` after calling a child that may have changed it")
+
+    def run_function(self, function: FunctionType, *args: Any, **kwargs: Any) -> Any:
+        code = function.__code__
+        scan = bytecode.scan(code)
+        if scan.refusal:
+            raise Decline(scan.refusal)
+        defaults = self.world.wrap(function.__defaults__, code.co_name)
+        scope, closure = self.world.globals_of(function), self.world.closure_of(function)
+        guarded = FunctionType(code, scope, code.co_name, defaults, closure)
+        guarded.__kwdefaults__ = self.world.wrap(function.__kwdefaults__, code.co_name)
+
+        given_none = any(type(a) is Value and a._may_be_none for a in _leaves((args, kwargs)))
+        called = len(self._called)
+        result = guarded(*args, **kwargs)
+        made_none = len(self._called) > called
+        if (scan.tests_arguments and given_none) or (
+            scan.tests_results and (given_none or made_none)
+        ):
+            raise Decline("tests whether the result of an untraced child is None")
+        return result
+
+    def _inline(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        state = vars(module)
+        hooked = [name for name in _HOOKS if state[name]]
+        for name in _HOOKS:
+            expected = _C.NOT_EMPTY if name in hooked else _C.EMPTY
+            self.guard(Guard("object", module, name, expected, structural=True))
+        self.guard(Guard("object", module, "forward", state.get("forward", _C.ABSENT), True))
+        if hooked:
+            raise Decline("has hooks")
+
+        self._stack.append(module)
+        try:
+            result = self.world.module(module).forward(*args, **kwargs)
+        finally:
+            self._stack.pop()
+        self.world.check_unchanged()
+        if self.unexplained_text:
+            raise Decline("makes text from a computed value")
+        return result
+
+    def _check_called_plainly(self, module: nn.Module) -> None:
+        compiled = vars(module).get("_compiled_call_impl", _C.ABSENT)
+        self.guard(Guard("object", module, "_compiled_call_impl", compiled, structural=True))
+        if compiled not in (None, _C.ABSENT) or isinstance(module, torch.jit.ScriptModule):
+            raise Decline("is compiled")
+        cls = type(module)
+        if cls.__call__ is not nn.Module.__call__ or cls._call_impl is not nn.Module._call_impl:
+            raise Decline("has its own `__call__`")
+
+    def call_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        last, guards, called = self.graph._root.prev, len(self.guards), len(self._called)
+        copies, text = self.world.checkpoint(), self.unexplained_text
+        try:
+            self._check_called_plainly(module)
+            return self._inline(module, args, kwargs)
+        except Exception as error:
+            reason = _reason(error)
+        # The child could keep or change a list, or may have changed it just now.
+        if any(type(a) in (list, dict) for arg in (*args, *kwargs.values()) for a in _leaves(arg)):
+            raise Decline(f"passes a list or dict to a child that {reason}")
+        if module in self._stack:
+            raise Decline("calls itself")
+
+        while self.graph._root.prev is not last:
+            self.graph.erase_node(self.graph._root.prev)
+        self.guards[guards:] = [guard for guard in self.guards[guards:] if guard.structural]
+        del self._called[called:]
+        self.world.roll_back(copies)
+        self.unexplained_text = text
+
+        node = self._node("call_module", "child", args, kwargs)
+        node.meta.update(callee=module, left=f"it {reason}")
+        self._called.append(module)
+        # A child's code writes to itself, and a hook to the modules that registered it.
+        self._unsettled.update(map(id, (*module.modules(), *self._stack)))
+        return Value(self, node, None, True)

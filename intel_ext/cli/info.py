@@ -1,0 +1,52 @@
+"""Print the CPU, the kernel targets, torch and the build."""
+
+import argparse
+import importlib
+import json
+import platform
+from pathlib import Path
+
+import torch
+
+from .. import _C
+from .._version import __version__
+
+
+def cpu_name() -> str:
+    fields: dict[str, str] = {}
+    for line in Path("/proc/cpuinfo").read_text().splitlines():
+        key, _, value = line.partition(":")
+        fields.setdefault(key.strip(), value.strip())
+    name = fields.get("model name", platform.machine())
+    if "cpu family" in fields:
+        name += f" (family {fields['cpu family']}, model {fields.get('model')})"
+    return name
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """There are none but --json."""
+
+
+def run(options: argparse.Namespace) -> None:
+    build = importlib.import_module("intel_ext._build_info")
+    targets = {name: runs for name, runs in _C.targets().items() if name != "wide"}
+    facts = {
+        "intel_ext": __version__,
+        "cpu": cpu_name(),
+        "threads": torch.get_num_threads(),
+        "target": _C.active_target(),
+        "targets_supported": [name for name, runs in targets.items() if runs],
+        "targets_built": list(targets),
+        "amx": _C.has_amx(),
+        "torch": str(torch.__version__),
+        "built_for_torch": build.TORCH,
+        "compiler": _C.COMPILER,
+        "python": platform.python_version(),
+        "location": str(Path(__file__).parents[1]),
+    }
+    if options.json:
+        print(json.dumps(facts, indent=2))
+        return
+    for key, value in facts.items():
+        label = key if key == "intel_ext" else key.replace("_", " ")
+        print(f"{label:19}{', '.join(value) if isinstance(value, list) else value}")

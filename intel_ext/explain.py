@@ -1,0 +1,183 @@
+"""`explain`: finds out what runs where, by tracing the model or by running it."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from . import _C
+from .capture import runner
+from .capture.plan import Plan
+from .difference import relative_difference
+from .fusion import Group
+from .nn.fused import _ACTIVATIONS, FusedConv, FusedLayer, FusedLinear
+from .optimize import check_model
+from .rehearsal import rehearse
+from .report import FusedGroup, Left, Report
+
+_LAYERS: tuple[type, ...] = (*FusedConv._LAYERS, *FusedLinear._LAYERS)
+_TAILS: tuple[type, ...] = (
+    nn.modules.batchnorm._BatchNorm,
+    *(t for t in _ACTIVATIONS if issubclass(t, nn.Module)),
+)
+_DO_NOTHING_IN_EVAL = (nn.Identity, nn.modules.dropout._DropoutNd)
+
+
+def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
+    """Reports what `optimize` fused, what it left and why.
+
+    Given the arguments of a call, it runs the model on them, and also reports the time of each
+    fused group and the difference from stock. The model and the inputs are left as they were.
+    """
+    check_model("explain", model)
+    survey = _Survey(model)
+    if not inputs and not keywords:
+        survey.walk(model)
+        return survey.report()
+
+    def timed_call(observer: runner.Observer) -> tuple[Any, float]:
+        times: list[float] = []
+        with runner.observed(observer):
+            return rehearse(model, inputs, keywords, times.append), times[0]
+
+    def stock(module: nn.Module, plan: Plan | None) -> None:
+        return None
+
+    # The first call of each traces, packs and warms the caches.
+    timed_call(stock)
+    expected, stock_seconds = timed_call(stock)
+    rehearse(model, inputs, keywords)
+    actual, seconds = timed_call(survey.observe)
+    return survey.report(
+        seconds=seconds,
+        stock_seconds=stock_seconds,
+        difference=relative_difference(actual, expected),
+    )
+
+
+class _Survey:
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.names = {id(module): name for name, module in model.named_modules()}
+        self.plans: dict[int, Plan] = {}
+        self.refusals: dict[int, str] = {}  # by module
+        self.seconds: dict[int, float] = defaultdict(float)  # by group
+
+    def _note(self, module: nn.Module, plan: Plan | None) -> None:
+        if plan is None:
+            self.refusals[id(module)] = (
+                "it takes arguments other than plain tensors and constants, its ops are being "
+                "watched, or its attributes keep changing"
+            )
+        elif plan.refusal:
+            self.refusals[id(module)] = f"it {plan.refusal}"
+        else:
+            self.plans[id(plan)] = plan
+
+    def walk(self, module: nn.Module) -> None:
+        plan = None
+        if found := runner.runner_of(module):
+            plan = found.likely_plan(module)
+            self._note(module, plan)
+        # These read their children's weights without calling them.
+        if isinstance(module, nn.MultiheadAttention | FusedLayer):
+            return
+        for child in plan.called if plan and not plan.refusal else module.children():
+            self.walk(child)
+
+    def observe(self, module: nn.Module, plan: Plan | None) -> Callable[..., Any] | None:
+        self._note(module, plan)
+        return plan.with_wrapped_groups(self._timed) if plan and plan.function else None
+
+    def _timed(self, group: Group, run: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*tensors: Any) -> Any:
+            start = time.perf_counter()
+            result = run(*tensors)
+            self.seconds[id(group)] += time.perf_counter() - start
+            return result
+
+        return timed
+
+    def _describe(self, group: Group) -> FusedGroup:
+        assert group.fused is not None and group.call is not None
+        names = [self.names.get(id(ref and ref()), "?") for ref in group.modules]
+        weight = group.weight and group.weight()
+        return FusedGroup(
+            name=names[0],
+            steps=tuple(group.names),
+            layers=tuple(dict.fromkeys(names)),
+            module=group.fused,
+            kernel="intel_ext" if weight is None else group.call.route(weight),
+            bytes_added=0 if weight is None else _C.kept_bytes(weight),
+            seconds=self.seconds.get(id(group)),
+        )
+
+    def _by_hand(self, name: str, module: FusedLayer) -> FusedGroup | None:
+        if not (described := module._describe()):
+            return None
+        call, (weight, _, mean, *_) = described
+        steps = ["convolution" if call.geometry else "linear"]
+        steps += ["batch_norm"] * (mean is not None) + [call.tail.activation]
+        return FusedGroup(
+            name=name,
+            steps=tuple(step for step in steps if step != "none"),
+            layers=tuple(self.names[id(child)] for child in module.children()),
+            module=module,
+            kernel=call.route(weight),
+            bytes_added=_C.kept_bytes(weight),
+        )
+
+    def _why_left(self, module: nn.Module) -> str:
+        if id(module) in self.refusals:
+            return self.refusals[id(module)]
+        if isinstance(module, _LAYERS):
+            if runner.runner_of(module) is None:
+                return "it was added after optimize(), under a block that is not traced"
+            return "it is not called: its parent skips it, or reads its weights directly"
+        if isinstance(module, nn.modules.batchnorm._BatchNorm) and (
+            module.training or module.running_mean is None
+        ):
+            return "it uses batch statistics; call model.eval() for inference"
+        if isinstance(module, _TAILS):
+            return "it does not directly follow a convolution or linear layer in a traced block"
+        return "there is no kernel for this kind of layer"
+
+    def report(self, **measured: Any) -> Report:
+        groups = [self._describe(group) for plan in self.plans.values() for group in plan.groups]
+        for name, module in self.model.named_modules():
+            if isinstance(module, FusedLayer) and (group := self._by_hand(name, module)):
+                groups.append(group)
+        fused = {name for group in groups for name in group.layers}
+        reasons: dict[int, str | None] = {}
+        for plan in self.plans.values():
+            for reference, reason in plan.left:
+                reasons[id(reference())] = reason or reasons.get(id(reference()))
+
+        left, untraced = [], []
+        for name, module in self.model.named_modules():
+            kind = type(module).__name__
+            if module._modules and not isinstance(module, _LAYERS + _TAILS):
+                if id(module) in self.refusals:
+                    untraced.append(Left(name, kind, self.refusals[id(module)]))
+            elif name in fused and (id(module) not in reasons or isinstance(module, _LAYERS)):
+                continue
+            elif not isinstance(module, _DO_NOTHING_IN_EVAL) or module.training:
+                left.append(Left(name, kind, reasons.get(id(module)) or self._why_left(module)))
+
+        runners = [found for module in self.model.modules() if (found := runner.runner_of(module))]
+        dtype = runners[0].options.dtype if runners else None
+        tensors = filter(_C.is_plain_tensor, (*self.model.parameters(), *self.model.buffers()))
+        storages = {tensor.untyped_storage()._cdata: tensor for tensor in tensors}
+        return Report(
+            model=type(self.model).__name__,
+            optimized=bool(runners),
+            isa=_C.active_target(),
+            dtype=str(dtype).removeprefix("torch.") if dtype else None,
+            fused=tuple(groups),
+            left=tuple(left),
+            untraced=tuple(untraced),
+            bytes_added=sum(map(_C.kept_bytes, storages.values())),
+            **measured,
+        )

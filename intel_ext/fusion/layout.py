@@ -1,0 +1,144 @@
+"""Keeps convolutions' results channels-last for as long as nothing can tell.
+
+A value is *private* while its layout may differ from stock's. If anything that might read strides
+can reach it, it is given stock's layout right where it is made, so that all its readers and writers
+still share one tensor.
+
+Stock's convolution is channels-last if its input or weight is. So each private value carries its
+*sources*, the inputs and weights upstream of it, and they are asked when the block runs.
+"""
+
+from dataclasses import replace
+
+from torch.fx import Graph, Node
+
+from .. import _C
+from .groups import OPERANDS
+from .vocabulary import Kind, describe
+
+_FOLLOW_LAYOUT = {Kind.NORM, Kind.ACTIVATION, Kind.ADD, Kind.MUL, Kind.DROPOUT, Kind.FOLLOWER}
+
+
+class _Analysis:
+    def __init__(self, graph: Graph) -> None:
+        self.nodes: list[Node] = list(graph.nodes)
+        self.calls = {node: describe(node) for node in self.nodes}
+        self.origin: dict[Node, Node] = {}  # the node that made the tensor that this one returns
+        self.varying: set[Node] = set()  # unlike parameters and what is computed from them alone
+        for node in self.nodes:
+            call = self.calls[node]
+            self.origin[node] = self.origin.get(call.input, node) if call and call.aliases else node
+            inputs = node.all_input_nodes
+            if node.op != "get_attr" and (not inputs or any(n in self.varying for n in inputs)):
+                self.varying.add(node)
+
+        self.restored: set[Node] = set()
+        # Restoring one operand of an op can force the others, so this runs until nothing changes.
+        while exposed := self._find_exposed():
+            self.restored |= exposed
+
+    def _find_exposed(self) -> set[Node]:
+        self.made_private: set[Node] = set()
+        exposed: set[Node] = set()
+        for node in self.nodes:
+            private = [n for n in node.all_input_nodes if self.is_private(n)]
+            blind = self._is_blind(node)
+            if not blind:
+                exposed.update(self.origin[n] for n in private)
+            call, group = self.calls[node], node.meta.get("group")
+            if group and group.geometry:
+                self.made_private.add(node)
+                leader = leading_residual(node)
+                if leader and not self.is_private(leader) and node not in self.restored:
+                    exposed.add(node)
+            elif blind and private and call and call.kind in _FOLLOW_LAYOUT and not call.aliases:
+                self.made_private.add(node)
+        return exposed
+
+    def is_private(self, node: Node) -> bool:
+        origin = self.origin[node]
+        return origin in self.made_private and origin not in self.restored
+
+    def _is_blind(self, node: Node) -> bool:
+        """Whether private operands leave no trace that the analysis does not follow."""
+        if group := node.meta.get("group"):
+            operands = dict(zip(OPERANDS, node.args, strict=True))
+            readable = ("input", "before", "after") if group.geometry else ("input",)
+            return not any(
+                isinstance(value, Node) and self.is_private(value)
+                for name, value in operands.items()
+                if name not in readable
+            )
+        call = self.calls[node]
+        if call is None:
+            return False
+        if call.kind is Kind.PERMUTE:
+            return all(self._erases(user, node) for user in node.users)
+        if call.kind in _FOLLOW_LAYOUT:
+            operands_ = [n for n in node.all_input_nodes if n in self.varying]
+            return call.in_place or all(map(self.is_private, operands_))
+        return call.kind in (Kind.ERASER, Kind.RANK, Kind.SHAPE)
+
+    def _erases(self, user: Node, value: Node) -> bool:
+        if group := user.meta.get("group"):
+            return group.geometry is None and value not in user.args[1:]
+        call = self.calls[user]
+        return call is not None and call.kind in (Kind.ERASER, Kind.RANK, Kind.SHAPE)
+
+
+def leading_residual(node: Node) -> Node | None:
+    """The residual that stock takes the result's layout from, being on the left of its op."""
+    tail = node.meta["group"].tail
+    for name, order in (("after", tail.after_order), ("before", tail.before_order)):
+        residual = node.args[OPERANDS.index(name)]
+        if order == "first" and isinstance(residual, Node):
+            return residual
+    return None
+
+
+def _is_strided(value: object) -> bool:
+    return _C.is_plain_tensor(value) and not value.is_contiguous()  # type: ignore[attr-defined]
+
+
+def use_channels_last(graph: Graph) -> None:
+    analysis = _Analysis(graph)
+    sources: dict[Node, list[Node]] = {}
+    restores: dict[Node, list[Node]] = {}
+
+    def ask(question: object, value: Node, reader: Node) -> list[Node]:
+        """Asked at once, so that the tensor need not outlive its last reader."""
+        with graph.inserting_before(reader):
+            return [graph.call_function(question, (value,))]  # type: ignore[arg-type]
+
+    for node in analysis.nodes:
+        if node not in analysis.made_private:
+            continue
+        if group := node.meta.get("group"):
+            group.policy = replace(group.policy, channels_last=True)
+            input, weight = node.args[:2]
+            assert isinstance(input, Node) and isinstance(weight, Node)
+            if leader := leading_residual(node):
+                private = analysis.is_private(leader)
+                found = (
+                    sources[analysis.origin[leader]] if private else ask(_is_strided, leader, node)
+                )
+            elif group.geometry.axes == 1:
+                found = []
+            elif analysis.is_private(input):
+                found = [*sources[analysis.origin[input]], weight]
+            else:
+                found = [*ask(_C.looks_channels_last, input, node), weight]
+        else:
+            first = next(n for n in node.all_input_nodes if analysis.is_private(n))
+            found = sources[analysis.origin[first]]
+        sources[node] = found
+        if node in analysis.restored:
+            restores[node] = found
+
+    for node, found in restores.items():
+        with graph.inserting_after(node):
+            restored = graph.call_function(_C.restore_layout, (node, *found))
+        node.replace_all_uses_with(restored, lambda user, new=restored: user is not new)  # type: ignore[misc]
+    for node in list(graph.nodes):
+        if node.target in (_C.looks_channels_last, _is_strided) and not node.users:
+            graph.erase_node(node)

@@ -1,0 +1,17 @@
+"""Which rewrites are on. Pickled models hold this class: a new field needs a default."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Options:
+    dtype: torch.dtype | None = None
+    epilogues: bool = True  # residuals and activations
+    conv_bn_folding: bool = True
+    linear_bn_folding: bool = True
+    weights_prepack: bool = True
+    replace_dropout_with_identity: bool = True
+    auto_kernel_selection: bool = True
+    channels_last: bool = True

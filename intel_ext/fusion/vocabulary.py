@@ -1,0 +1,235 @@
+"""The ops that the passes know, in each spelling that models use.
+
+A node that is not described here is left alone, and is assumed to read strides, to read dtypes and
+to write to anything.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+
+
+class Kind(Enum):
+    CONVOLUTION = auto()
+    LINEAR = auto()
+    NORM = auto()  # BatchNorm on running statistics
+    ACTIVATION = auto()
+    ADD = auto()
+    MUL = auto()
+    DROPOUT = auto()  # one that drops nothing
+    FOLLOWER = auto()  # takes any layout and float dtype, and its result has the same
+    VIEW = auto()  # takes any dtype, and may return an alias
+    PERMUTE = auto()  # a view that takes any layout
+    ERASER = auto()  # takes any layout, and its result's does not depend on it
+    RANK = auto()  # reads only the number of dimensions
+    SHAPE = auto()  # reads only sizes
+    CHECK = auto()  # a comparison or an assertion
+
+
+class AssumptionFailed(Exception):
+    """The traced code would have raised here."""
+
+
+def require(condition: object, expected: bool) -> None:
+    if bool(condition) != expected:
+        raise AssumptionFailed
+
+
+def require_rank(input: torch.Tensor, ranks: tuple[int, ...]) -> None:
+    if input.dim() not in ranks:
+        raise AssumptionFailed
+
+
+@dataclass(frozen=True)
+class Call:
+    """A node's meaning, with its arguments by name."""
+
+    kind: Kind
+    name: str
+    args: dict[str, Any] = field(default_factory=dict)
+    in_place: bool = False  # writes to, and returns, `input`
+
+    @property
+    def input(self) -> Any:
+        return self.args["input"]
+
+    @property
+    def aliases(self) -> bool:
+        """Whether the result is the very tensor that is its input."""
+        return self.in_place or self.kind is Kind.DROPOUT
+
+
+@dataclass(frozen=True)
+class _Spelling:
+    kind: Kind
+    name: str
+    parameters: dict[str, Any] | None  # after `input`, with defaults; None accepts any
+    in_place: bool
+
+
+_SPELLINGS: dict[Callable[..., Any] | str, _Spelling] = {}
+
+
+def _spell(kind: Kind, name: str, parameters: dict[str, Any] | None, *extra: Any) -> None:
+    """Registers `name` and `name_` as functions and tensor methods, and any `extra` targets."""
+    for spelling, in_place in ((name, False), (name + "_", True)):
+        targets = [getattr(space, spelling, None) for space in (torch, F)]
+        if hasattr(torch.Tensor, spelling):
+            targets.append(spelling)
+        for target in (*targets, *(() if in_place else extra)):
+            if target is not None:
+                _SPELLINGS[target] = _Spelling(kind, name, parameters, in_place)
+
+
+def _spell_operator(kind: Kind, name: str, parameters: dict[str, Any], symbol: str) -> None:
+    _spell(kind, name, parameters, getattr(operator, symbol))
+    _SPELLINGS[getattr(operator, "i" + symbol)] = _Spelling(kind, name, parameters, True)
+
+
+# An activation's stock name -> its arguments, in the order that the epilogue takes them.
+ACTIVATIONS: dict[str, dict[str, Any]] = {
+    "relu": {},
+    "relu6": {},
+    "hardtanh": {"min_val": -1.0, "max_val": 1.0},
+    "clamp": {"min": None, "max": None},
+    "clip": {"min": None, "max": None},
+    "clamp_min": {"min": None},
+    "clamp_max": {"max": None},
+    "leaky_relu": {"negative_slope": 0.01},
+    "prelu": {"weight": None},
+    "elu": {"alpha": 1.0},
+    "selu": {},
+    "gelu": {"approximate": "none"},
+    "silu": {},
+    "sigmoid": {},
+    "hardsigmoid": {},
+    "hardswish": {},
+    "mish": {},
+    "tanh": {},
+    "softplus": {"beta": 1.0, "threshold": 20.0},
+    "softsign": {},
+}
+for _name, _parameters in ACTIVATIONS.items():
+    _spell(Kind.ACTIVATION, _name, {**_parameters, "inplace": False})
+
+_LAYER = {"weight": None, "bias": None}
+_WINDOW = {**_LAYER, "stride": 1, "padding": 0}
+_spell(Kind.LINEAR, "linear", _LAYER)
+for _axes in (1, 2, 3):
+    _spell(Kind.CONVOLUTION, f"conv{_axes}d", {**_WINDOW, "dilation": 1, "groups": 1})
+    _spell(
+        Kind.CONVOLUTION,
+        f"conv_transpose{_axes}d",
+        {**_WINDOW, "output_padding": 0, "groups": 1, "dilation": 1},
+    )
+
+# torch.batch_norm and torch.dropout take other arguments than their namesakes.
+_NORM = {"running_mean": None, "running_var": None, **_LAYER, "training": False}
+_SPELLINGS[F.batch_norm] = _Spelling(
+    Kind.NORM, "batch_norm", {**_NORM, "momentum": 0.1, "eps": 1e-5}, False
+)
+for _dropout in (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d):
+    _SPELLINGS[_dropout] = _Spelling(
+        Kind.DROPOUT, "dropout", {"p": 0.5, "training": True, "inplace": False}, False
+    )
+
+_spell_operator(Kind.ADD, "add", {"other": None}, "add")
+_spell_operator(Kind.MUL, "mul", {"other": None}, "mul")
+_spell_operator(Kind.FOLLOWER, "sub", {"other": None}, "sub")
+_spell_operator(Kind.FOLLOWER, "div", {"other": None}, "truediv")
+
+for _kind, _names in (
+    (Kind.FOLLOWER, "max_pool2d avg_pool2d adaptive_avg_pool2d interpolate pad cat concat"),
+    (Kind.VIEW, "view reshape flatten squeeze unsqueeze expand expand_as"),
+    (Kind.PERMUTE, "permute transpose"),
+    (Kind.ERASER, "layer_norm mean"),
+    (Kind.RANK, "dim ndimension"),
+    (Kind.SHAPE, "size numel"),
+):
+    for _name in _names.split():
+        _spell(_kind, _name, None)
+# These change a tensor's strides in place.
+for _name in ("squeeze_", "unsqueeze_", "transpose_"):
+    del _SPELLINGS[_name]
+_spell(Kind.VIEW, "getitem", None, operator.getitem)
+_spell(Kind.RANK, "require_rank", None, require_rank)
+_spell(Kind.CHECK, "require", None, require)
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    _SPELLINGS[getattr(operator, _name)] = _Spelling(Kind.CHECK, _name, None, False)
+
+_ATTRIBUTES = {"ndim": Kind.RANK, "shape": Kind.SHAPE, "device": Kind.SHAPE}
+
+
+def is_number(value: object) -> bool:
+    return type(value) in (int, float) and not math.isnan(value)  # type: ignore[arg-type]
+
+
+def _bind(node: Node, parameters: dict[str, Any] | None) -> dict[str, Any] | None:
+    if parameters is None:
+        changes_meaning = {"out", "dtype", "return_indices"}
+        if not node.args or any(node.kwargs.get(name) for name in changes_meaning):
+            return None
+        return {"input": node.args[0]}
+    names = ["input", *parameters]
+    if len(node.args) > len(names) or not set(node.kwargs) <= set(names[len(node.args) :]):
+        return None
+    return {"input": None, **parameters, **dict(zip(names, node.args, strict=False)), **node.kwargs}
+
+
+def describe(node: Node) -> Call | None:
+    """What `node` does, if it is in the vocabulary."""
+    if node.op not in ("call_function", "call_method"):
+        return None
+    if node.target is getattr:
+        kind = _ATTRIBUTES.get(str(node.args[1]))
+        return kind and Call(kind, "getattr", {"input": node.args[0]})
+    spelling = _SPELLINGS.get(node.target)
+    args = spelling and _bind(node, spelling.parameters)
+    if not spelling or not args:
+        return None
+    in_place = args.pop("inplace", False) or spelling.in_place
+    if not isinstance(in_place, bool):
+        return None
+    if spelling.kind is Kind.NORM and args["training"] is not False:
+        return None
+    if spelling.kind is Kind.DROPOUT:
+        p = args["p"]
+        if not (is_number(p) and 0 <= p <= 1 and (args["training"] is False or p == 0)):
+            return None
+        in_place = False
+    if spelling.name == "max_pool2d" and len(node.args) > 6 and node.args[6]:
+        return None
+    return Call(spelling.kind, spelling.name, args, in_place)
+
+
+def is_bookkeeping(node: Node) -> bool:
+    """Whether `node` only asks about shapes, or checks the answers."""
+    call = describe(node)
+    return call is not None and call.kind in (Kind.RANK, Kind.SHAPE, Kind.CHECK)
+
+
+def epilogue_activation(call: Call) -> tuple[str, tuple[float, ...]] | None:
+    """The epilogue's name and arguments for an activation, if its arguments are constants."""
+    name, args = call.name, call.args
+    if name == "prelu":
+        return (name, ()) if isinstance(args["weight"], Node) else None
+    if name == "gelu":
+        names = {"none": "gelu", "tanh": "gelu_tanh"}
+        return (names[args["approximate"]], ()) if args["approximate"] in names else None
+    values = [args[parameter] for parameter in ACTIVATIONS[name]]
+    if name in ("clamp", "clip", "clamp_min", "clamp_max"):
+        low, high = args.get("min"), args.get("max")
+        if low is None and high is None:
+            return None
+        name = "clamp"
+        values = [-math.inf if low is None else low, math.inf if high is None else high]
+    if not all(map(is_number, values)) or (name == "hardtanh" and values[0] > values[1]):
+        return None
+    return name, tuple(map(float, values))

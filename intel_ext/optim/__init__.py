@@ -1,0 +1,1 @@
+"""Optimizers that go with an optimized model."""

@@ -1,0 +1,214 @@
+"""`optimize` and `restore`: arguments, copying and the order of steps."""
+
+import copy
+import inspect
+from collections.abc import Mapping
+from typing import Any, Literal, TypeVar, overload
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from . import _C
+from .capture import runner
+from .fusion import Options
+from .nn.fused import FusedLayer, check_dtype
+from .optim.copying import check_belongs, copy_optimizer
+from .rehearsal import rehearse
+from .weights import move_into_own_memory, own_weights
+
+Model = TypeVar("Model", bound=nn.Module)
+Opt = TypeVar("Opt", bound=Optimizer)
+Level = Literal["O0", "O1"]
+
+
+@overload
+def optimize(
+    model: Model,
+    optimizer: Opt,
+    dtype: torch.dtype | None = ...,
+    level: Level = ...,
+    inplace: bool = ...,
+    **switches: Any,
+) -> tuple[Model, Opt]: ...
+@overload
+def optimize(
+    model: Model,
+    optimizer: torch.dtype | None,
+    dtype: Opt,
+    level: Level = ...,
+    inplace: bool = ...,
+    **switches: Any,
+) -> tuple[Model, Opt]: ...
+@overload
+def optimize(
+    model: Model,
+    optimizer: torch.dtype | None = ...,
+    dtype: torch.dtype | None = ...,
+    level: Level = ...,
+    inplace: bool = ...,
+    **switches: Any,
+) -> Model: ...
+
+
+def optimize(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Makes `model` run on intel_ext's kernels. It stays the same ordinary module.
+
+    Args:
+        model: any `nn.Module`, in any mode.
+        optimizer: the model's optimizer. It may also follow `dtype`, as it does in IPEX.
+        dtype: `torch.bfloat16` or `torch.float16` to compute convolutions and linear layers in.
+            Parameters keep their dtype.
+        level: "O1" turns each switch below on unless it is False; "O0" off unless it is True.
+        inplace: change `model` itself rather than a copy.
+        conv_bn_folding: apply an eval BatchNorm inside the convolution before it.
+        linear_bn_folding: the same for a linear layer.
+        weights_prepack: keep a packed copy of each weight that needs one.
+        replace_dropout_with_identity: skip dropout that drops nothing.
+        auto_kernel_selection: use torch's kernels for the layers that they run faster.
+        channels_last: keep activations channels-last between convolutions.
+        sample_input: a tensor, a tuple of arguments or a dict of keywords. The model is run on it
+            once, so that the first real call is as fast as the rest.
+
+    Returns:
+        The model, or the model and the optimizer if one was given.
+    """
+    # IPEX's `optimize(model, dtype, optimizer=...)` names an argument that it also seems to pass.
+    if args and "optimizer" in kwargs and not isinstance(args[0], Optimizer) and len(args) == 1:
+        args = (kwargs.pop("optimizer"), args[0])
+    try:
+        bound = _SIGNATURE.bind(model, *args, **kwargs)
+    except TypeError as error:
+        raise TypeError(f"optimize: {error}") from None
+    return _optimize(*bound.args, **bound.kwargs)
+
+
+def _optimize(
+    model: nn.Module,
+    optimizer: Any = None,
+    dtype: Any = None,
+    level: Level = "O1",
+    inplace: bool = False,
+    *,
+    conv_bn_folding: bool | None = None,
+    linear_bn_folding: bool | None = None,
+    weights_prepack: bool | None = None,
+    replace_dropout_with_identity: bool | None = None,
+    auto_kernel_selection: bool | None = None,
+    channels_last: bool | None = None,
+    sample_input: Any = None,
+) -> Any:
+    check_model("optimize", model)
+    if isinstance(optimizer, torch.dtype) or isinstance(dtype, Optimizer):
+        optimizer, dtype = dtype, optimizer
+    if optimizer is not None and not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            "optimize: expected a torch.optim.Optimizer, a torch.dtype or None, "
+            f"but got {optimizer!r}"
+        )
+    if not isinstance(inplace, bool):
+        raise TypeError(f"optimize: inplace must be True or False, but got {inplace!r}")
+    options = _options(
+        check_dtype("optimize", dtype),
+        level,
+        conv_bn_folding=conv_bn_folding,
+        linear_bn_folding=linear_bn_folding,
+        weights_prepack=weights_prepack,
+        replace_dropout_with_identity=replace_dropout_with_identity,
+        auto_kernel_selection=auto_kernel_selection,
+        channels_last=channels_last,
+    )
+    if optimizer is not None:
+        check_belongs(optimizer, model)
+
+    memo: dict[int, Any] = {}
+    if not inplace:
+        model = _copy_model(model, memo)
+    _apply(model, options, sample_input)
+    if optimizer is None:
+        return model
+    return model, optimizer if inplace else copy_optimizer(optimizer, memo)
+
+
+_SIGNATURE = inspect.signature(_optimize)
+vars(optimize)["__signature__"] = _SIGNATURE
+
+
+def restore(model: Model) -> Model:
+    """Undoes `optimize` in place, frees the packed weights, and returns `model`."""
+    check_model("restore", model)
+    for module in model.modules():
+        runner.uninstall(module)
+    for tensor in (*model.parameters(), *model.buffers()):
+        if _C.is_plain_tensor(tensor):
+            _C.drop_kept_copies(tensor)
+    return model
+
+
+def check_model(caller: str, model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"{caller}: model must be a torch.nn.Module, but got {type(model).__name__}"
+        )
+
+
+def _options(dtype: torch.dtype | None, level: object, **switches: object) -> Options | None:
+    """None if there is nothing to do."""
+    if not isinstance(level, str) or level not in ("O0", "O1"):
+        raise ValueError(f"optimize: level must be 'O0' or 'O1', but got {level!r}")
+    for name, value in switches.items():
+        if value is not None and not isinstance(value, bool):
+            raise TypeError(f"optimize: {name} must be True, False or None, but got {value!r}")
+    on = level == "O1"
+    settings = {name: on if value is None else bool(value) for name, value in switches.items()}
+    if not (on or dtype or any(settings.values())):
+        return None
+    return Options(dtype, epilogues=on, **settings)
+
+
+def _copy_model(model: Model, memo: dict[int, Any]) -> Model:
+    for module in model.modules():
+        for value in (*vars(module).values(), *module._buffers.values()):
+            # Pruning and weight_norm leave such tensors behind, and deepcopy refuses them.
+            if isinstance(value, torch.Tensor) and not value.is_leaf:
+                memo[id(value)] = value.detach().clone()
+    try:
+        return copy.deepcopy(model, memo)
+    except (TypeError, RuntimeError) as error:
+        raise TypeError(
+            f"optimize: the model cannot be copied ({error}); inplace=True needs no copy"
+        ) from error
+
+
+def _install(module: nn.Module, options: Options, seen: dict[int, bool]) -> bool:
+    """Gives a runner to each module that has a weight in or below it. Returns whether it has."""
+    if id(module) not in seen:
+        seen[id(module)] = False
+        below = [_install(child, options, seen) for child in module.children()]
+        seen[id(module)] = any(below) or next(own_weights(module), None) is not None
+        if seen[id(module)] and runner.can_install(module) and not isinstance(module, FusedLayer):
+            runner.install(module, options)
+    return seen[id(module)]
+
+
+def _apply(model: nn.Module, options: Options | None, sample_input: Any) -> None:
+    earlier = [(module, found) for module in model.modules() if (found := runner.runner_of(module))]
+    restore(model)
+    if options is None:
+        return
+    if options.weights_prepack:
+        move_into_own_memory(model, options.dtype)
+    _install(model, options, {})
+    if sample_input is None:
+        return
+    try:
+        if isinstance(sample_input, Mapping):
+            rehearse(model, (), dict(sample_input))
+        else:
+            many = isinstance(sample_input, tuple | list)
+            rehearse(model, tuple(sample_input) if many else (sample_input,), {})
+    except Exception as error:
+        restore(model)
+        for module, found in earlier:
+            runner.install(module, found.options)
+        raise ValueError(f"optimize: the model failed on sample_input: {error}") from error

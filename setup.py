@@ -1,0 +1,92 @@
+"""Builds the C++ with CMake, against the torch of the environment that is being installed into.
+
+Torch is not a build requirement: pip would download another one to build against.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+ROOT = Path(__file__).resolve().parent
+OLDEST_TORCH = (2, 13)
+
+# Importing torch would take seconds, and version.py needs nothing else.
+FIND_TORCH = """
+import importlib.util, json, runpy
+folder = importlib.util.find_spec("torch").submodule_search_locations[0]
+print(json.dumps([folder, runpy.run_path(folder + "/version.py")["__version__"]]))
+"""
+
+
+def stop(message: str) -> SystemExit:
+    return SystemExit(f"\nintel-ext: {message}\n")
+
+
+def find_torch() -> tuple[str, str]:
+    """The folder and the version of the torch to build for."""
+    python = os.environ.get("INTEL_EXT_PYTHON", sys.executable)
+    # pip hides the target environment's packages from the build with these two variables.
+    unhidden = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PYTHONNOUSERSITE")}
+    for environment in (None, unhidden):
+        found = subprocess.run(
+            [python, "-c", FIND_TORCH], env=environment, capture_output=True, check=False
+        )
+        if found.returncode == 0:
+            folder, version = json.loads(found.stdout)
+            if tuple(map(int, version.split(".")[:2])) < OLDEST_TORCH:
+                oldest = ".".join(map(str, OLDEST_TORCH))
+                raise stop(f"this needs torch {oldest} or later, but torch {version} is installed.")
+            return folder, version
+    raise stop(
+        f"{python} has no torch to build against. Install torch first. If it is installed and your "
+        "installer hides it from builds, as uv does, pass --no-build-isolation or set "
+        "INTEL_EXT_PYTHON to the Python that has it."
+    )
+
+
+def check_compiler() -> None:
+    compiler = (os.environ.get("CXX", "").split() or ["c++"])[0]
+    if shutil.which(compiler) is None:
+        raise stop(
+            f"no C++ compiler was found (looked for '{compiler}'). Install GCC 12 or later "
+            "(`apt install g++`), or name a compiler in CXX."
+        )
+
+
+class CMakeBuild(build_ext):
+    def run(self) -> None:
+        check_compiler()
+        torch_folder, torch_version = find_torch()
+        package = Path(self.get_ext_fullpath("intel_ext._C")).resolve().parent
+        develop = os.environ.get("INTEL_EXT_DEVELOP") == "1"
+        # Kept between builds, so that they are incremental; pip's own tools move on every build.
+        tree = ROOT / "build" / "develop" if develop else Path(self.build_temp).resolve() / "cmake"
+        if not develop:
+            shutil.rmtree(tree, ignore_errors=True)
+        settings = {
+            "INTEL_EXT_TORCH_DIR": torch_folder,
+            "INTEL_EXT_PYTHON": "ON",
+            "INTEL_EXT_DEVELOP": "ON" if develop else "OFF",
+            "Python_EXECUTABLE": sys.executable,
+        }
+        # A compiler that reads torch's headers takes about 1 GB.
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        jobs = os.environ.get("MAX_JOBS") or max(1, min(len(os.sched_getaffinity(0)), memory >> 30))
+        for arguments in (
+            ["-S", ROOT, "-B", tree, "-G", "Ninja", *(f"-D{k}={v}" for k, v in settings.items())],
+            ["--build", tree, "--parallel", str(jobs)],
+            ["--install", tree, "--prefix", package],
+        ):
+            subprocess.run(["cmake", *arguments], check=True)
+        (package / "_build_info.py").write_text(f"TORCH = {torch_version!r}\n")
+
+
+if not sys.platform.startswith("linux"):
+    raise stop(f"this runs on Linux only, and this system is {sys.platform}.")
+setup(ext_modules=[Extension("intel_ext._C", sources=[])], cmdclass={"build_ext": CMakeBuild})

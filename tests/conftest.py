@@ -1,0 +1,56 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from intel_ext import _C
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+TARGETS = [name for name, supported in _C.targets().items() if supported]
+
+
+def pytest_report_header():
+    return f"intel_ext targets: {', '.join(TARGETS)}"
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def threads():
+    """Sets the number of threads until the test ends."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def route():
+    """Forces a route until the test ends."""
+    yield _C.force_route
+    _C.force_route(None)
+
+
+@pytest.fixture(params=TARGETS)
+def target(request, route):
+    """Our own kernels, on each target that this machine can run."""
+    before = _C.active_target()
+    _C.select_target(request.param)
+    route("intel_ext")
+    yield request.param
+    _C.select_target(before)

@@ -1,0 +1,122 @@
+"""explain() and the command line."""
+
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+from blocks import block, image, net
+from processes import run
+from torch import nn
+
+import intel_ext
+from intel_ext import _C
+from intel_ext.cli import main
+from intel_ext.difference import relative_difference
+
+
+def test_it_lists_groups_with_their_modules(no_grad):
+    optimized = intel_ext.optimize(net())
+    report = intel_ext.explain(optimized)
+    assert [(g.name, g.layers, type(g.module)) for g in report.fused] == [
+        ("stem.0", ("stem.0", "stem.1", "stem.2"), intel_ext.nn.FusedConv),
+        ("body.conv", ("body.conv", "body.bn", "body", "body.act"), intel_ext.nn.FusedConv),
+        ("head", ("head",), intel_ext.nn.FusedLinear),
+    ]
+    assert (report.isa, report.seconds, report.difference) == (_C.active_target(), None, None)
+    x = image()
+    torch.testing.assert_close(report.fused[1].module(x, before=x), optimized.body(x))
+    ran = intel_ext.explain(optimized, x)
+    assert [g.module for g in ran.fused] == [g.module for g in report.fused]
+
+
+def test_with_inputs_it_measures_and_changes_nothing():
+    model, x = net().train(), image()
+    optimized = intel_ext.optimize(model, dtype=torch.bfloat16)
+    report = intel_ext.explain(optimized, x=x)
+    assert 1e-5 < report.difference < 0.05
+    assert 0 < sum(group.seconds for group in report.fused) < report.seconds
+    assert report.bytes_added == sum(group.bytes_added for group in report.fused) > 0
+    torch.testing.assert_close(optimized.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+    assert json.loads(json.dumps(report.to_dict()))["fused"][0]["module"] == "FusedConv"
+    for part in ("3 fused groups", "Difference from stock", "stem.0", " ms", "Left on stock ops"):
+        assert part in str(report)
+
+
+def test_it_says_why_each_layer_was_left():
+    def forward(self, x):
+        y = self.a(x)
+        return self.pool(self.bn(y) + y) + F.relu(self.training_norm(self.b(x))), self.hooked(x)
+
+    extras = {
+        "pool": nn.MaxPool2d(1),
+        "training_norm": nn.BatchNorm2d(8),
+        "unused": nn.Linear(2, 2),
+    }
+    optimized = intel_ext.optimize(block(forward, hooked=nn.Linear(5, 5), **extras))
+    optimized.training_norm.train()
+    optimized.hooked.register_forward_hook(lambda *_: None)
+    for inputs in ((), (image(),)):
+        reasons = {left.name: left.reason for left in intel_ext.explain(optimized, *inputs).left}
+        assert reasons == {
+            "bn": "its input has another reader",
+            "hooked": "it has hooks",
+            "pool": "there is no kernel for this kind of layer",
+            "training_norm": "it uses batch statistics; call model.eval() for inference",
+            "unused": "it is not called: its parent skips it, or reads its weights directly",
+        }
+
+
+def test_a_stock_model_is_called_so():
+    assert "Net is not optimized" in str(intel_ext.explain(net()))
+
+
+def test_the_difference_notices_each_kind_of_mismatch():
+    x = torch.tensor([1.0, -4.0, torch.inf])
+    assert relative_difference({"y": [x]}, {"y": [x]}) == 0
+    assert relative_difference(x + 1, x) == 0.25
+    assert relative_difference(x.nan_to_num(), x) == relative_difference(x[:2], x) == float("inf")
+    assert relative_difference(torch.ones(2).long(), torch.ones(2).long()) is None
+
+
+def test_info(capsys):
+    result = run("-m", "intel_ext")
+    assert result.returncode == 0
+    assert torch.__version__ in result.stdout
+    assert main(["info", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["target"] == _C.active_target()
+
+
+@pytest.fixture
+def tiny_bert(tmp_path):
+    from transformers import BertConfig, BertModel
+
+    sizes = {"hidden_size": 24, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 50}
+    BertModel(BertConfig(**sizes)).save_pretrained(tmp_path)
+    return str(tmp_path)
+
+
+@pytest.mark.parametrize("source", ["torchvision", "timm", "Hugging Face"])
+def test_bench_takes_a_name_from_each_source(capsys, tiny_bert, source):
+    name = {"torchvision": "squeezenet1_1", "timm": "timm/lcnet_035", "Hugging Face": tiny_bert}
+    assert main(["bench", name[source], "--size", "64", "--rounds", "2", "--json"]) == 0
+    output = capsys.readouterr()
+    result = json.loads(output.out)
+    assert result["source"].startswith(source)
+    assert result["difference"] < 1e-3
+    assert result["fused_groups"] > 5
+    assert "round 2 of 2" in output.err
+
+
+def test_bench_names_what_is_wrong(capsys, tiny_bert):
+    for arguments, message in [
+        (["torchvision:resnet5000"], "torchvision has no such model"),
+        (["keras:resnet50"], "'keras:' is no source"),
+        ([tiny_bert, "--tokens", "9999"], "refuses an input of this size"),
+    ]:
+        assert main(["bench", *arguments]) == 1
+        assert message in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        main(["bench", "resnet18", "--batch", "0"])
+    assert "above 0" in capsys.readouterr().err

@@ -1,0 +1,135 @@
+"""Channels-last is used inside a block, and nothing outside can tell."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from blocks import block, check, conv, image
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from reference import assert_same
+from torch import nn
+
+import intel_ext
+
+
+def write_through_flatten(self, x):
+    y = self.a(x)
+    y.flatten(1)[:, :7] = 0
+    return self.b(y)
+
+
+def write_after_view(self, x):
+    y = self.a(x)
+    flat = y.view(2, -1)
+    F.relu(y, inplace=True)
+    return flat
+
+
+def untraceable(self, x):
+    y = self.b(self.a(x))
+    return y.view(2, -1) if y.sum() > -1e9 else y
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda s, x: F.max_pool2d(s.a(x), 2).view(2, -1),
+        lambda s, x: s.a(x).as_strided((4, 4), (7, 1)),
+        lambda s, x: s.a(x).stride(),
+        lambda s, x: F.dropout(s.a(x), 0.5, True),
+        lambda s, x: F.interpolate(F.adaptive_avg_pool2d(s.a(x), 1), size=(3, 3)),
+        lambda s, x: F.layer_norm(s.a(x).permute(0, 2, 3, 1), (8,)).permute(0, 3, 1, 2),
+        write_through_flatten,
+        write_after_view,
+        untraceable,
+    ],
+)
+def test_code_that_reads_strides_sees_stock_layout(forward):
+    check(block(forward), image())
+
+
+def test_a_transposed_sequence_keeps_its_layout():
+    def forward(self, x):
+        x = x.transpose(1, 2)
+        return (x + self.a(x)).transpose(1, 2).view(-1, 8), (x - self.a(x)).mT.view(-1, 8)
+
+    check(block(forward, a=nn.Conv1d(8, 8, 3, padding=1)), image(2, 5, 8))
+
+
+def test_hooks_see_stock_layout(no_grad):
+    model = intel_ext.optimize(nn.Sequential(conv(), nn.ReLU(), conv(), conv()))
+    seen = []
+    model[2].register_forward_hook(lambda module, args, y: seen.extend([*args, y]))
+    model(image())
+    assert [tensor.is_contiguous() for tensor in seen] == [True, True]
+
+
+@pytest.mark.parametrize("switch", [True, False])
+def test_channels_last_is_used_between_convolutions(no_grad, switch):
+    model = nn.Sequential(conv(), nn.MaxPool2d(1), conv())
+    optimized = intel_ext.optimize(model, channels_last=switch)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        optimized(image())
+    pool = next(event for event in profile.events() if event.name == "aten::max_pool2d")
+    assert (pool.structured_input_strides[0][1] == 1) == switch
+
+
+STEPS = [
+    "s.a({0})",
+    "s.b({0})",
+    "s.bn({0})",
+    "F.relu({0})",
+    "F.relu({0}, inplace=True)",
+    "{0} + {1}",
+    "{0} * {1}.sigmoid()",
+    "{0} - {1}",
+    "{0}.add_({1})",
+    "{0} * s.gain",
+    "F.max_pool2d({0}, 3, 1, 1)",
+    "F.dropout({0}, 0.5, False)",
+    "{0}.sin()",
+    "{0}.flatten(2).mul_(0.5).view_as({0})",
+    "s.wide(torch.cat([{0}, {1}], 1))",
+    "{0} * s.a({1}.mean((2, 3), keepdim=True))",
+    "s.fc({0}.permute(0, 2, 3, 1)).permute(0, 3, 1, 2).contiguous()",
+]
+
+
+@st.composite
+def programs(draw):
+    lines = []
+    count = draw(st.integers(2, 9))
+    for index in range(count):
+        earlier = st.one_of(st.just(index), st.integers(0, index))
+        step = draw(st.sampled_from(STEPS + STEPS[:3] * 2))
+        lines.append(f"v{index + 1} = " + step.format(f"v{draw(earlier)}", f"v{draw(earlier)}"))
+    results = draw(st.sets(st.integers(0, count), max_size=2)) | {count}
+    return "\n    ".join(
+        ["def forward(s, v0):", *lines, f"return {', '.join(f'v{i}' for i in results)}"]
+    )
+
+
+@settings(max_examples=400)
+@given(source=programs(), channels_last=st.booleans())
+def test_random_blocks_match_stock(source, channels_last):
+    scope = {"torch": torch, "F": F}
+    exec(source, scope)
+    torch.manual_seed(0)
+    extras = {
+        "wide": nn.Conv2d(16, 8, 1),
+        "fc": nn.Linear(8, 8),
+        "gain": nn.Parameter(image(8, 1, 1)),
+    }
+    model, x = block(scope["forward"], **extras), image()
+    if channels_last:
+        model, x = (
+            model.to(memory_format=torch.channels_last),
+            x.to(memory_format=torch.channels_last),
+        )
+    optimized = intel_ext.optimize(model)
+    lowered = intel_ext.optimize(model, dtype=torch.bfloat16)
+    with torch.no_grad():
+        ours, theirs = x.clone(), x.clone()
+        assert_same((optimized(ours), ours), (model(theirs), theirs))
+        results = lowered(x.clone())
+    assert {y.dtype for y in (results if isinstance(results, tuple) else [results])} == {x.dtype}
