@@ -2,7 +2,7 @@
 cmake_minimum_required(VERSION 3.18)
 project(intel_ext LANGUAGES CXX)
 
-set(INTEL_EXT_TORCH_DIR "" CACHE PATH "torch's package folder, or a libtorch folder")
+set(INTEL_EXT_TORCH_DIR "" CACHE PATH "torch's package or a libtorch folder, if not in CMAKE_PREFIX_PATH")
 option(INTEL_EXT_PYTHON "Build the Python module" OFF)
 option(INTEL_EXT_DEVELOP "Add the test-only 'wide' target and treat warnings as errors" OFF)
 
@@ -26,13 +26,17 @@ if(INTEL_EXT_DEVELOP)
 endif()
 
 include(cmake/LibTorch.cmake)
+intel_ext_import_libtorch(${CMAKE_PREFIX_PATH})
+if(CMAKE_INSTALL_PREFIX_INITIALIZED_TO_DEFAULT)
+  set(CMAKE_INSTALL_PREFIX "${INTEL_EXT_TORCH_DIR}" CACHE PATH "Where to install" FORCE)
+endif()
 add_subdirectory(csrc/cpu)
 
-file(GLOB op_sources CONFIGURE_DEPENDS csrc/ops/*.cpp)
+file(GLOB op_sources CONFIGURE_DEPENDS csrc/ops/*.cpp csrc/jit/*.cpp csrc/api.cpp)
 add_library(intel_ext_pt_cpu SHARED ${op_sources})
 set_target_properties(intel_ext_pt_cpu PROPERTIES OUTPUT_NAME intel-ext-pt-cpu)
 target_link_libraries(intel_ext_pt_cpu PRIVATE intel_ext_kernels PUBLIC intel_ext::libtorch)
-target_include_directories(intel_ext_pt_cpu PUBLIC csrc)
+target_include_directories(intel_ext_pt_cpu PUBLIC csrc csrc/include)
 target_compile_definitions(intel_ext_pt_cpu PUBLIC AT_PER_OPERATOR_HEADERS)
 # Parsing torch's headers is most of the build's time.
 target_precompile_headers(intel_ext_pt_cpu PRIVATE <ATen/core/Tensor.h>)
@@ -44,6 +48,13 @@ target_link_libraries(intel_ext_pt_cpu PRIVATE OpenMP::OpenMP_CXX)
 # `import torch` has loaded torch's libraries before ours are, wherever they are.
 set_target_properties(intel_ext_pt_cpu PROPERTIES INSTALL_RPATH "$ORIGIN:$ORIGIN/../../torch/lib")
 install(TARGETS intel_ext_pt_cpu LIBRARY DESTINATION lib)
+
+intel_ext_read_torch_version(built_for_torch)
+configure_file(cmake/intel_ext_pt_cpuConfig.cmake.in intel_ext_pt_cpuConfig.cmake @ONLY)
+install(FILES "${PROJECT_BINARY_DIR}/intel_ext_pt_cpuConfig.cmake" cmake/LibTorch.cmake
+        DESTINATION share/cmake/intel_ext_pt_cpu)
+install(FILES cmake/IPEXConfig.cmake DESTINATION share/cmake/IPEX)
+install(DIRECTORY csrc/include/ DESTINATION include)
 
 if(INTEL_EXT_PYTHON)
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)

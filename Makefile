@@ -7,7 +7,7 @@ export INTEL_EXT_DEVELOP := 1
 
 CXX_FILES = $(shell find csrc examples tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: build demo test bench lint format clean
+.PHONY: build demo test bench docs lint format clean
 
 build: .venv/installed
 	$(BIN)/python setup.py --quiet build_ext --inplace
@@ -21,6 +21,9 @@ test: build
 bench: build
 	$(BIN)/python benchmarks/race.py
 
+docs: build
+	$(BIN)/python docs/make_aten_table.py > docs/aten-ops.md
+
 lint: .venv/requirements
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -33,7 +36,7 @@ format: .venv/requirements
 	$(BIN)/ruff check --fix .
 
 clean:
-	rm -rf build intel_ext/*.so intel_ext/lib intel_ext/_build_info.py
+	rm -rf build intel_ext/*.so intel_ext/lib intel_ext/share intel_ext/include intel_ext/_build_info.py
 
 .venv/requirements: requirements-dev.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -32,7 +32,23 @@ def ours(model: nn.Module, input: Tensor, dtype: torch.dtype) -> tuple[Run, Tens
     return intel_ext.optimize(model, dtype=dtype), input
 
 
-CONTENDERS = {"eager": eager, "inductor": inductor, "intel_ext": ours}
+def ours_frozen(model: nn.Module, input: Tensor, dtype: torch.dtype) -> tuple[Run, Tensor]:
+    optimized, _ = ours(model, input, dtype)
+    traced = torch.jit.trace(optimized, (input,), check_trace=False, strict=False)
+    return torch.jit.freeze(traced), input
+
+
+def our_backend(model: nn.Module, input: Tensor, dtype: torch.dtype) -> tuple[Run, Tensor]:
+    return torch.compile(model, backend="intel_ext"), input
+
+
+CONTENDERS = {
+    "eager": eager,
+    "inductor": inductor,
+    "intel_ext": ours,
+    "intel_ext-frozen": ours_frozen,
+    "intel_ext-backend": our_backend,
+}
 
 
 def main(contender: str, workload: str, dtype_name: str, threads: str, output_file: str) -> None:
@@ -50,6 +66,7 @@ def main(contender: str, workload: str, dtype_name: str, threads: str, output_fi
         output = run(input)
         first_result = time.perf_counter() - start
         torch.save(output.float(), output_file)
+        run(input)  # TorchScript optimizes a graph on its second call
         reply(first_result)
 
         for line in sys.stdin:

@@ -7,11 +7,10 @@ import statistics
 import time
 from collections.abc import Callable
 
-import skimage.data
+import photograph
 import timm
 import torch
 import transformers
-from PIL import Image
 from torch import Tensor, nn
 
 import intel_ext
@@ -54,8 +53,7 @@ def compare(
 
 def classify_a_photograph() -> None:
     model = timm.create_model("resnet50.a1_in1k", pretrained=True).eval()
-    prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    image = prepare(Image.fromarray(skimage.data.chelsea()))[None]
+    image = photograph.prepare(model)
     labels = timm.data.ImageNetInfo()
 
     def describe(logits: Tensor) -> str:

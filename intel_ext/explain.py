@@ -5,10 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
-from . import _C
-from .capture import runner
+from . import _C, torchscript
+from .capture import context, program, runner
 from .capture.plan import Plan
 from .difference import relative_difference
 from .fusion import Group
@@ -37,9 +38,9 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
         survey.walk(model)
         return survey.report()
 
-    def timed_call(observer: runner.Observer) -> tuple[Any, float]:
+    def timed_call(observer: context.Observer) -> tuple[Any, float]:
         times: list[float] = []
-        with runner.observed(observer):
+        with context.observed(observer):
             return rehearse(model, inputs, keywords, times.append), times[0]
 
     def stock(module: nn.Module, plan: Plan | None) -> None:
@@ -63,7 +64,9 @@ class _Survey:
         self.names = {id(module): name for name, module in model.named_modules()}
         self.plans: dict[int, Plan] = {}
         self.refusals: dict[int, str] = {}  # by module
-        self.seconds: dict[int, float] = defaultdict(float)  # by group
+        self.seconds: dict[int, float] = defaultdict(float)  # by group, as are the next two
+        self.routes: dict[int, str] = {}
+        self.in_steps: set[int] = set()
 
     def _note(self, module: nn.Module, plan: Plan | None) -> None:
         if plan is None:
@@ -81,6 +84,8 @@ class _Survey:
         if found := runner.runner_of(module):
             plan = found.likely_plan(module)
             self._note(module, plan)
+        elif forward := program.program_of(module):
+            return self._note(module, forward.plan(module))
         # These read their children's weights without calling them.
         if isinstance(module, nn.MultiheadAttention | FusedLayer):
             return
@@ -93,23 +98,35 @@ class _Survey:
 
     def _timed(self, group: Group, run: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*tensors: Any) -> Any:
+            assert group.call is not None
+            group.call.ran_in_steps = False
             start = time.perf_counter()
             result = run(*tensors)
             self.seconds[id(group)] += time.perf_counter() - start
+            self.routes[id(group)] = group.call.route(tensors[1])
+            if group.call.ran_in_steps:
+                self.in_steps.add(id(group))
             return result
 
         return timed
 
     def _describe(self, group: Group) -> FusedGroup:
         assert group.fused is not None and group.call is not None
-        names = [self.names.get(id(ref and ref()), "?") for ref in group.modules]
+        taken = 1 if id(group) in self.in_steps else len(group.names)
+        names = [self.names.get(id(ref and ref()), "?") for ref in group.modules[:taken]]
+        for ref in group.modules[taken:]:
+            self.refusals.setdefault(
+                id(ref and ref()), "the op does not fit its input's shape, dtype or device"
+            )
         weight = group.weight and group.weight()
         return FusedGroup(
             name=names[0],
-            steps=tuple(group.names),
+            steps=tuple(group.names[:taken]),
             layers=tuple(dict.fromkeys(names)),
             module=group.fused,
-            kernel="intel_ext" if weight is None else group.call.route(weight),
+            kernel=self.routes.get(
+                id(group), "not known" if weight is None else group.call.route(weight)
+            ),
             bytes_added=0 if weight is None else _C.kept_bytes(weight),
             seconds=self.seconds.get(id(group)),
         )
@@ -149,6 +166,9 @@ class _Survey:
         for name, module in self.model.named_modules():
             if isinstance(module, FusedLayer) and (group := self._by_hand(name, module)):
                 groups.append(group)
+        scripts = list(torchscript.outermost(self.model))
+        scripted = [group for script in scripts for group in torchscript.fused_groups(script)]
+        groups += scripted
         fused = {name for group in groups for name in group.layers}
         reasons: dict[int, str | None] = {}
         for plan in self.plans.values():
@@ -158,6 +178,8 @@ class _Survey:
         left, untraced = [], []
         for name, module in self.model.named_modules():
             kind = type(module).__name__
+            if isinstance(module, torch.jit.ScriptModule):
+                continue
             if module._modules and not isinstance(module, _LAYERS + _TAILS):
                 if id(module) in self.refusals:
                     untraced.append(Left(name, kind, self.refusals[id(module)]))
@@ -166,13 +188,17 @@ class _Survey:
             elif not isinstance(module, _DO_NOTHING_IN_EVAL) or module.training:
                 left.append(Left(name, kind, reasons.get(id(module)) or self._why_left(module)))
 
-        runners = [found for module in self.model.modules() if (found := runner.runner_of(module))]
+        runners = [
+            found
+            for module in self.model.modules()
+            if (found := runner.runner_of(module) or program.program_of(module))
+        ]
         dtype = runners[0].options.dtype if runners else None
         tensors = filter(_C.is_plain_tensor, (*self.model.parameters(), *self.model.buffers()))
         storages = {tensor.untyped_storage()._cdata: tensor for tensor in tensors}
         return Report(
             model=type(self.model).__name__,
-            optimized=bool(runners),
+            optimized=bool(runners or scripted),
             isa=_C.active_target(),
             dtype=str(dtype).removeprefix("torch.") if dtype else None,
             fused=tuple(groups),

@@ -1,6 +1,6 @@
 """`optimize` and `restore`: arguments, copying and the order of steps."""
 
-import copy
+import dataclasses
 import inspect
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar, overload
@@ -9,8 +9,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from . import _C
-from .capture import runner
+from . import _C, torchscript
+from .capture import program, runner
+from .copying import copy_model
 from .fusion import Options
 from .nn.fused import FusedLayer, check_dtype
 from .optim.copying import check_belongs, copy_optimizer
@@ -22,6 +23,15 @@ Opt = TypeVar("Opt", bound=Optimizer)
 Level = Literal["O0", "O1"]
 
 
+@overload
+def optimize(
+    model: torch.export.ExportedProgram,
+    optimizer: torch.dtype | None = ...,
+    dtype: torch.dtype | None = ...,
+    level: Level = ...,
+    inplace: bool = ...,
+    **switches: Any,
+) -> nn.Module: ...
 @overload
 def optimize(
     model: Model,
@@ -55,7 +65,8 @@ def optimize(model: Any, *args: Any, **kwargs: Any) -> Any:
     """Makes `model` run on intel_ext's kernels. It stays the same ordinary module.
 
     Args:
-        model: any `nn.Module`, in any mode.
+        model: any `nn.Module`, in any mode; a script module; or an exported program, whose
+            module is then returned.
         optimizer: the model's optimizer. It may also follow `dtype`, as it does in IPEX.
         dtype: `torch.bfloat16` or `torch.float16` to compute convolutions and linear layers in.
             Parameters keep their dtype.
@@ -67,6 +78,7 @@ def optimize(model: Any, *args: Any, **kwargs: Any) -> Any:
         replace_dropout_with_identity: skip dropout that drops nothing.
         auto_kernel_selection: use torch's kernels for the layers that they run faster.
         channels_last: keep activations channels-last between convolutions.
+        graph_mode: capture whole graphs with `torch.compile`, rather than block by block.
         sample_input: a tensor, a tuple of arguments or a dict of keywords. The model is run on it
             once, so that the first real call is as fast as the rest.
 
@@ -84,7 +96,7 @@ def optimize(model: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _optimize(
-    model: nn.Module,
+    model: Any,
     optimizer: Any = None,
     dtype: Any = None,
     level: Level = "O1",
@@ -96,8 +108,11 @@ def _optimize(
     replace_dropout_with_identity: bool | None = None,
     auto_kernel_selection: bool | None = None,
     channels_last: bool | None = None,
+    graph_mode: bool | None = None,
     sample_input: Any = None,
 ) -> Any:
+    if isinstance(model, torch.export.ExportedProgram):
+        model = model.module()
     check_model("optimize", model)
     if isinstance(optimizer, torch.dtype) or isinstance(dtype, Optimizer):
         optimizer, dtype = dtype, optimizer
@@ -117,13 +132,14 @@ def _optimize(
         replace_dropout_with_identity=replace_dropout_with_identity,
         auto_kernel_selection=auto_kernel_selection,
         channels_last=channels_last,
+        graph_mode=False if graph_mode is None else graph_mode,
     )
     if optimizer is not None:
         check_belongs(optimizer, model)
 
     memo: dict[int, Any] = {}
     if not inplace:
-        model = _copy_model(model, memo)
+        model = copy_model(model, memo)
     _apply(model, options, sample_input)
     if optimizer is None:
         return model
@@ -139,6 +155,9 @@ def restore(model: Model) -> Model:
     check_model("restore", model)
     for module in model.modules():
         runner.uninstall(module)
+        program.uninstall(module)
+    for script in torchscript.outermost(model):
+        torchscript.unfuse(script)
     for tensor in (*model.parameters(), *model.buffers()):
         if _C.is_plain_tensor(tensor):
             _C.drop_kept_copies(tensor)
@@ -166,25 +185,15 @@ def _options(dtype: torch.dtype | None, level: object, **switches: object) -> Op
     return Options(dtype, epilogues=on, **settings)
 
 
-def _copy_model(model: Model, memo: dict[int, Any]) -> Model:
-    for module in model.modules():
-        for value in (*vars(module).values(), *module._buffers.values()):
-            # Pruning and weight_norm leave such tensors behind, and deepcopy refuses them.
-            if isinstance(value, torch.Tensor) and not value.is_leaf:
-                memo[id(value)] = value.detach().clone()
-    try:
-        return copy.deepcopy(model, memo)
-    except (TypeError, RuntimeError) as error:
-        raise TypeError(
-            f"optimize: the model cannot be copied ({error}); inplace=True needs no copy"
-        ) from error
-
-
 def _install(module: nn.Module, options: Options, seen: dict[int, bool]) -> bool:
     """Gives a runner to each module that has a weight in or below it. Returns whether it has."""
+    if program.is_program(module):
+        program.install(module, options)
+        return True
     if id(module) not in seen:
         seen[id(module)] = False
-        below = [_install(child, options, seen) for child in module.children()]
+        inner = dataclasses.replace(options, graph_mode=False) if options.graph_mode else options
+        below = [_install(child, inner, seen) for child in module.children()]
         seen[id(module)] = any(below) or next(own_weights(module), None) is not None
         if seen[id(module)] and runner.can_install(module) and not isinstance(module, FusedLayer):
             runner.install(module, options)
@@ -199,6 +208,8 @@ def _apply(model: nn.Module, options: Options | None, sample_input: Any) -> None
     if options.weights_prepack:
         move_into_own_memory(model, options.dtype)
     _install(model, options, {})
+    for script in torchscript.outermost(model):
+        torchscript.fuse(script, options)
     if sample_input is None:
         return
     try:

@@ -1,12 +1,45 @@
 """Calls a model and leaves no trace of the call."""
 
+import copy
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
+
+
+def _copy(argument: object) -> object:
+    if isinstance(argument, torch.Tensor):
+        return argument.detach().clone()
+    try:
+        return copy.deepcopy(argument)  # a cache of keys and values, say
+    except (TypeError, RuntimeError):
+        return argument
+
+
+@contextmanager
+def _kept_as_it_is(module: nn.Module) -> Iterator[None]:
+    attributes = dict(vars(module))
+    contents = [(v, v.copy()) for v in attributes.values() if type(v) in (list, dict)]
+    buffers = [(b, b.clone()) for b in module.buffers(recurse=False) if b.layout == torch.strided]
+    try:
+        yield
+    finally:
+        runner = {k: v for k, v in vars(module).items() if k == "_call_impl"}
+        vars(module).clear()
+        vars(module).update(attributes | runner)
+        for container, before in contents:
+            if isinstance(container, list):
+                container[:] = before
+            else:
+                container.clear()
+                container.update(before)
+        for buffer, before in buffers:
+            if buffer.is_meta or not torch.equal(buffer, before):
+                buffer.data = before
 
 
 def rehearse(
@@ -15,22 +48,14 @@ def rehearse(
     kwargs: dict[str, Any],
     note_seconds: Callable[[float], object] = lambda seconds: None,
 ) -> Any:
-    """Inputs, buffers and the random state are as before, whatever mode the model is in."""
-    args, kwargs = tree_map_only(torch.Tensor, lambda t: t.detach().clone(), (args, kwargs))
-    saved = [
-        (module, name, buffer, buffer.clone())
-        for module in model.modules()
-        for name, buffer in module._buffers.items()
-        if buffer is not None and not nn.parameter.is_lazy(buffer)
-    ]
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        try:
-            start = time.perf_counter()
-            result = model(*args, **kwargs)
-            note_seconds(time.perf_counter() - start)
-            return result
-        finally:
-            for module, name, buffer, before in saved:
-                module._buffers[name] = buffer
-                if buffer.layout == torch.strided and not torch.equal(buffer, before):
-                    buffer.data = before
+    """Arguments, attributes, buffers and the random state are as before, in any mode."""
+    args, kwargs = tree_map(_copy, (args, kwargs))
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), ExitStack() as stack:
+        for module in model.modules():
+            # A lazy module's first call is meant to change it.
+            if not isinstance(module, nn.modules.lazy.LazyModuleMixin):
+                stack.enter_context(_kept_as_it_is(module))
+        start = time.perf_counter()
+        result = model(*args, **kwargs)
+        note_seconds(time.perf_counter() - start)
+        return result

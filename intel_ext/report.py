@@ -14,7 +14,7 @@ class FusedGroup:
     name: str  # of the layer, as in `named_modules`
     steps: tuple[str, ...]  # such as ("conv2d", "batch_norm", "add", "relu")
     layers: tuple[str, ...]  # the modules that those steps came from
-    module: FusedLayer
+    module: FusedLayer | None  # None in a TorchScript graph
     kernel: str  # "intel_ext", "onednn" or "stock", each with our epilogue; or "twin"
     bytes_added: int
     seconds: float | None = None  # for one call of the model
@@ -84,7 +84,7 @@ class Report:
 
 def _row(group: FusedGroup) -> list[str]:
     time = [] if group.seconds is None else [f"{group.seconds * 1e3:8.3f} ms"]
-    kind = type(group.module).__name__
+    kind = type(group.module).__name__ if group.module else ""
     return [group.name or "(model)", kind, " + ".join(group.steps), group.kernel, *time]
 
 

@@ -13,10 +13,8 @@ def own_weights(module: nn.Module) -> Iterator[torch.Tensor]:
     """The module's own tensors that a convolution or linear layer could take as its weight."""
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
         return
-    for tensor in (*module._parameters.values(), *module._buffers.values()):
-        if tensor is not None and (
-            nn.parameter.is_lazy(tensor) or (tensor.dim() >= 2 and tensor.is_floating_point())
-        ):
+    for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+        if nn.parameter.is_lazy(tensor) or (tensor.dim() >= 2 and tensor.is_floating_point()):
             yield tensor
 
 

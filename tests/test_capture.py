@@ -1,6 +1,7 @@
 """Awkward `forward`s are traced faithfully or not at all."""
 
 import copy
+import enum
 import functools
 import math
 
@@ -15,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import intel_ext
 from intel_ext.capture import runner
 
+Mode = enum.Enum("Mode", "ON OFF")
 GAIN = 2.0
 LOG = []
 
@@ -72,6 +74,23 @@ def asks_grad_mode(self, x):
     return self.a(x) * (2 if torch.is_grad_enabled() else 3)
 
 
+def uses_match(self, x):
+    match x.shape:
+        case (_, _, _, _):
+            return self.a(x)
+    return x
+
+
+def asks_if_false(self, x):
+    return self.a(x) * (2 if x.is_cuda is False else 3)
+
+
+def formats_before_asserting(self, x):
+    gain = 2 if str(x.device) == "cpu" else 3
+    torch._assert(x.dim() == 4, "rank")
+    return self.a(x) * gain
+
+
 def mutable_default(self, x, seen=[]):  # noqa: B006
     seen.append(1)
     return self.a(x) * len(seen[:1])
@@ -85,9 +104,12 @@ def mutable_default(self, x, seen=[]):  # noqa: B006
         (appends_to_global, "stores state in a list"),
         (mutable_default, "stores state in a list"),
         (uses_with, "uses `with`"),
+        (uses_match, "uses `match`"),
+        (asks_if_false, "compares objects"),
+        (formats_before_asserting, "makes text"),
         (uses_try, "uses `try`"),
         (branches_on_data, "branches on a tensor"),
-        (loops_over_batch, "loops over"),
+        (loops_over_batch, "loops over or star-unpacks"),
         (formats_shape, "makes text"),
         (checks_type, "compares objects"),
         (compares_identity, "compares objects"),
@@ -137,6 +159,8 @@ def unpacks_shape(self, x):
         lambda s, x: s.table["one"](x).relu() if "one" in s.table and len(s.layers) else x,
         lambda s, x: F.relu(getattr(s, "missing", s.a)(x)) if hasattr(s, "a") else x,
         lambda s, x: F.relu(s.a(x)) if isinstance(x, torch.Tensor) and s.settings["on"] else x,
+        lambda s, x: nn.Sequential.forward(s.layers[0:], x).relu() if x is not None else x,
+        lambda s, x: s.a(x).relu() if s.mode == Mode.ON else x,
         unpacks_shape,
     ],
 )
@@ -147,6 +171,7 @@ def test_ordinary_python_is_traced(forward):
         layers=nn.ModuleList([conv()]),
         table=nn.ModuleDict({"one": conv()}),
         settings={"on": True},
+        mode=Mode.ON,
     )
     assert steps(check(model, image())) == ["conv2d+relu"]
 
@@ -170,6 +195,8 @@ def reads_everything(self, x):
         lambda m, patch: setattr(m.a, "forward", lambda x: x),
         lambda m, patch: patch.setitem(globals(), "GAIN", 9.0),
         lambda m, patch: patch.setitem(globals(), "helper", torch.sin),
+        lambda m, patch: patch.setattr(helper, "__defaults__", (8,)),
+        lambda m, patch: patch.setattr(helper, "__code__", (lambda y, gain=3: -y).__code__),
         lambda m, patch: patch.setattr(F, "relu", torch.cos),
         lambda m, patch: patch.setattr(nn.Conv2d, "forward", lambda self, x: x),
         lambda m, patch: patch.setattr(type(m), "forward", lambda self, x: self.b(x)),
@@ -281,6 +308,33 @@ def test_a_parent_may_read_what_its_hook_stored(no_grad):
     optimized.a.register_forward_hook(lambda module, args, y: optimized.kept.update(a=y))
     for x in (image(), image()):
         torch.testing.assert_close(optimized(x), optimized.b(optimized.a(x)))
+
+
+def test_state_that_untraced_code_writes_is_never_stale(no_grad):
+    store, shared = {}, {}
+
+    def fills_buffer(self, x):
+        self.gain = x.mean()
+        return x
+
+    def writes_shared(self, x):
+        shared["skip"] = x
+        return self.a(x)
+
+    hooked = block(lambda s, x: (s.a(x), s.b(store["y"]))[1])
+    hooked.a.register_forward_hook(lambda module, args, y: store.update(y=y))
+    child = block(fills_buffer)
+    child.register_buffer("gain", None)
+    buffered = block(
+        lambda s, x: s.a(s.child(x)) * (1 if s.child.gain is None else s.child.gain), child=child
+    )
+    siblings = nn.Sequential(
+        block(writes_shared), block(lambda s, x: s.a(x) + shared.get("skip", 0))
+    )
+    for model in (hooked, buffered, siblings):
+        optimized = intel_ext.optimize(model)
+        for x in (image(), image(), image()):
+            assert_same(optimized(x), model(x))
 
 
 def test_fusion_goes_on_around_an_untraced_child():

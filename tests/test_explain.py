@@ -1,6 +1,7 @@
 """explain() and the command line."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -66,6 +67,28 @@ def test_it_says_why_each_layer_was_left():
             "training_norm": "it uses batch statistics; call model.eval() for inference",
             "unused": "it is not called: its parent skips it, or reads its weights directly",
         }
+
+
+def test_state_and_mutable_arguments_are_left_alone():
+    def forward(self, x, cache):
+        cache.items.append(x)
+        self.seen.append(1)
+        self.hidden = self.hidden + self.a(x)
+        return self.hidden * len(cache.items) * len(self.seen)
+
+    optimized, cache = (
+        intel_ext.optimize(block(forward, hidden=1, seen=[])),
+        SimpleNamespace(items=[]),
+    )
+    assert intel_ext.explain(optimized, image(), cache).difference < 2e-5
+    assert (optimized.hidden, optimized.seen, cache.items) == (1, [], [])
+
+
+def test_a_tail_that_did_not_fit_the_input_is_not_called_fused():
+    optimized = intel_ext.optimize(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(5)).eval())
+    report = intel_ext.explain(optimized, image(2, 5, 8))
+    assert [group.steps for group in report.fused] == [("linear",)]
+    assert "does not fit" in report.left[0].reason
 
 
 def test_a_stock_model_is_called_so():

@@ -120,40 +120,40 @@ def doubled(self, x):
     return y + y
 
 
-@pytest.mark.parametrize(
-    ("forward", "expected"),
-    [
-        (lambda s, x: F.relu(s.bn(s.a(x)) + x), ["conv2d+batch_norm+add+relu"]),
-        (lambda s, x: x + F.relu6(s.bn(s.a(x))), ["conv2d+batch_norm+relu6+add"]),
-        (lambda s, x: F.silu(s.a(x)) * s.b(x), ["conv2d+silu+mul", "conv2d"]),
-        (lambda s, x: (s.a(x) + x).tanh() * x, ["conv2d+add+tanh+mul"]),
-        (lambda s, x: s.a(x).clamp(min=0.1), ["conv2d+clamp"]),
-        (lambda s, x: torch.clamp_max(s.a(x), 0.1), ["conv2d+clamp"]),
-        (lambda s, x: s.a(x).clamp(0.5, -0.5), ["conv2d+clamp"]),
-        (lambda s, x: s.a(x).clamp(min=x), ["conv2d"]),
-        (lambda s, x: torch.add(s.a(x), x, alpha=2), ["conv2d"]),
-        (lambda s, x: s.a(x) - x, ["conv2d"]),
-        (lambda s, x: s.a(x) + 1, ["conv2d"]),
-        (lambda s, x: s.a(x) + x.shape[0], ["conv2d+add"]),
-        (lambda s, x: s.a(x) + x.sum(), ["conv2d"]),
-        (lambda s, x: s.bn(F.relu(s.a(x))), ["conv2d+relu"]),
-        (
-            lambda s, x: s.bn(s.a(x)) + s.other(s.a(x)),
-            ["conv2d+batch_norm+add", "conv2d+batch_norm"],
-        ),
-        (lambda s, x: F.relu(F.conv2d(x, s.a.weight * 2, None, 2, "valid")), ["conv2d+relu"]),
-        (add_in_place, ["conv2d+batch_norm+add+relu", "conv2d"]),
-        (add_to_input, ["conv2d"]),
-        (add_to_other_branch, ["conv2d", "conv2d+add"]),
-        (write_input_between, ["conv2d"]),
-        (write_view_between, ["conv2d"]),
-        (write_result_unseen, ["conv2d"]),
-        (keep_alias, ["conv2d"]),
-        (second_reader, ["conv2d"]),
-        (two_norms, ["conv2d"]),
-        (doubled, ["conv2d"]),
-    ],
-)
+GROUPS = [
+    (lambda s, x: F.relu(s.bn(s.a(x)) + x), ["conv2d+batch_norm+add+relu"]),
+    (lambda s, x: x + F.relu6(s.bn(s.a(x))), ["conv2d+batch_norm+relu6+add"]),
+    (lambda s, x: F.silu(s.a(x)) * s.b(x), ["conv2d+silu+mul", "conv2d"]),
+    (lambda s, x: (s.a(x) + x).tanh() * x, ["conv2d+add+tanh+mul"]),
+    (lambda s, x: s.a(x).clamp(min=0.1), ["conv2d+clamp"]),
+    (lambda s, x: torch.clamp_max(s.a(x), 0.1), ["conv2d+clamp"]),
+    (lambda s, x: s.a(x).clamp(0.5, -0.5), ["conv2d+clamp"]),
+    (lambda s, x: s.a(x).clamp(min=x), ["conv2d"]),
+    (lambda s, x: torch.add(s.a(x), x, alpha=2), ["conv2d"]),
+    (lambda s, x: s.a(x) - x, ["conv2d"]),
+    (lambda s, x: s.a(x) + 1, ["conv2d"]),
+    (lambda s, x: s.a(x) + x.shape[0], ["conv2d+add"]),
+    (lambda s, x: s.a(x) + x.sum(), ["conv2d"]),
+    (lambda s, x: s.bn(F.relu(s.a(x))), ["conv2d+relu"]),
+    (
+        lambda s, x: s.bn(s.a(x)) + s.other(s.a(x)),
+        ["conv2d+batch_norm+add", "conv2d+batch_norm"],
+    ),
+    (lambda s, x: F.relu(F.conv2d(x, s.a.weight * 2, None, 2, "valid")), ["conv2d+relu"]),
+    (add_in_place, ["conv2d+batch_norm+add+relu", "conv2d"]),
+    (add_to_input, ["conv2d"]),
+    (add_to_other_branch, ["conv2d", "conv2d+add"]),
+    (write_input_between, ["conv2d"]),
+    (write_view_between, ["conv2d"]),
+    (write_result_unseen, ["conv2d"]),
+    (keep_alias, ["conv2d"]),
+    (second_reader, ["conv2d"]),
+    (two_norms, ["conv2d"]),
+    (doubled, ["conv2d"]),
+]
+
+
+@pytest.mark.parametrize(("forward", "expected"), GROUPS)
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_only_valid_groups_are_fused(forward, expected, layout):
     model = block(forward, other=nn.BatchNorm2d(8))
@@ -270,4 +270,4 @@ def test_auto_kernel_selection_can_pin_our_kernels():
 
 def test_a_fused_group_runs_no_stock_op(no_grad):
     optimized = intel_ext.optimize(block(add_in_place), auto_kernel_selection=False)
-    assert set(ops_run(optimized, image())) == {"intel_ext::convolution"}
+    assert set(ops_run(optimized, image())) == {"intel_ext::convolution", "intel_ext::match_layout"}

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from blocks import block, check, conv, image
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from programs import random_block, sources
 from reference import assert_same
 from torch import nn
 
@@ -48,6 +49,27 @@ def test_code_that_reads_strides_sees_stock_layout(forward):
     check(block(forward), image())
 
 
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda s, x: s.gain * s.a(x),
+        lambda s, x: x.mean() + s.a(x),
+        lambda s, x: s.b(F.pad(s.a(x), (1, 1, 1, 1), mode="circular")),
+    ],
+)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_only_operands_that_have_a_layout_decide_the_result(forward, layout):
+    check(block(forward, gain=nn.Parameter(image(8, 1, 1))), image().to(memory_format=layout))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("gradients", [False, True])
+def test_results_are_not_views(layout, gradients):
+    model = intel_ext.optimize(block(lambda s, x: (s.a(x), F.adaptive_avg_pool2d(s.b(x), 1))))
+    with torch.set_grad_enabled(gradients):
+        assert [y._base for y in model(image().to(memory_format=layout))] == [None, None]
+
+
 def test_a_transposed_sequence_keeps_its_layout():
     def forward(self, x):
         x = x.transpose(1, 2)
@@ -74,58 +96,10 @@ def test_channels_last_is_used_between_convolutions(no_grad, switch):
     assert (pool.structured_input_strides[0][1] == 1) == switch
 
 
-STEPS = [
-    "s.a({0})",
-    "s.b({0})",
-    "s.bn({0})",
-    "F.relu({0})",
-    "F.relu({0}, inplace=True)",
-    "{0} + {1}",
-    "{0} * {1}.sigmoid()",
-    "{0} - {1}",
-    "{0}.add_({1})",
-    "{0} * s.gain",
-    "F.max_pool2d({0}, 3, 1, 1)",
-    "F.dropout({0}, 0.5, False)",
-    "{0}.sin()",
-    "{0}.flatten(2).mul_(0.5).view_as({0})",
-    "s.wide(torch.cat([{0}, {1}], 1))",
-    "{0} * s.a({1}.mean((2, 3), keepdim=True))",
-    "s.fc({0}.permute(0, 2, 3, 1)).permute(0, 3, 1, 2).contiguous()",
-]
-
-
-@st.composite
-def programs(draw):
-    lines = []
-    count = draw(st.integers(2, 9))
-    for index in range(count):
-        earlier = st.one_of(st.just(index), st.integers(0, index))
-        step = draw(st.sampled_from(STEPS + STEPS[:3] * 2))
-        lines.append(f"v{index + 1} = " + step.format(f"v{draw(earlier)}", f"v{draw(earlier)}"))
-    results = draw(st.sets(st.integers(0, count), max_size=2)) | {count}
-    return "\n    ".join(
-        ["def forward(s, v0):", *lines, f"return {', '.join(f'v{i}' for i in results)}"]
-    )
-
-
 @settings(max_examples=400)
-@given(source=programs(), channels_last=st.booleans())
+@given(source=sources(), channels_last=st.booleans())
 def test_random_blocks_match_stock(source, channels_last):
-    scope = {"torch": torch, "F": F}
-    exec(source, scope)
-    torch.manual_seed(0)
-    extras = {
-        "wide": nn.Conv2d(16, 8, 1),
-        "fc": nn.Linear(8, 8),
-        "gain": nn.Parameter(image(8, 1, 1)),
-    }
-    model, x = block(scope["forward"], **extras), image()
-    if channels_last:
-        model, x = (
-            model.to(memory_format=torch.channels_last),
-            x.to(memory_format=torch.channels_last),
-        )
+    model, x = random_block(source, channels_last)
     optimized = intel_ext.optimize(model)
     lowered = intel_ext.optimize(model, dtype=torch.bfloat16)
     with torch.no_grad():

@@ -95,6 +95,34 @@ def test_autocast_picks_the_dtype_and_keeps_gradients(op, dtype):
     assert call["weight"].grad.dtype == torch.float32
 
 
+@both_ops
+@pytest.mark.parametrize("name", ["before", "after"])
+def test_residuals_broadcast_and_promote_as_in_stock(op, name):
+    call = arguments(op)
+    full = call["before"]
+    for residual in (torch.stack([full, -full]), full.long(), full > 0, torch.tensor(2.5).double()):
+        result = getattr(ops, op)(**(call | {name: residual}))
+        assert result.dtype == torch.float32
+        assert_close(result, getattr(reference, op)(**(call | {name: residual})))
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_match_layout(gradients):
+    first = torch.randn(2, 3, 4, 5, requires_grad=gradients)
+    last, turned = first.to(memory_format=torch.channels_last), first.mT.contiguous().mT
+    for source, leader, expected in [
+        (None, None, first),
+        (last, None, last),
+        (turned, None, first),
+        (last, first, first),
+        (last, torch.ones(3, 1, 1), last),
+        (None, turned, turned),
+    ]:
+        result = ops.match_layout(last, source, leader)
+        assert torch.equal(result, first)
+        assert (result.stride(), result.requires_grad) == (expected.stride(), gradients)
+
+
 def test_empty_tensors():
     assert ops.linear(torch.ones(0, 5), torch.ones(4, 5)).shape == (0, 4)
     assert ops.linear(torch.ones(3, 5), torch.ones(0, 5)).shape == (3, 0)
@@ -128,7 +156,7 @@ def shrunk(*shape):
         ({"norm_var": None}, "needs both norm_mean and norm_var"),
         ({"norm_eps": -1.0}, "norm_eps"),
         ({"before": torch.ones(7)}, "'before' to broadcast"),
-        ({"after": torch.ones(2, 2, 4, 3, 3)}, "'after' to broadcast"),
+        ({"after": torch.ones(2, 2, 4, 3, 7)}, "'after' to broadcast"),
         ({"after_op": "sub"}, "after_op"),
         ({"activation": "rellu"}, "among none, relu.*'rellu'"),
         ({"activation_args": [1.0]}, "at most 0 arguments"),

@@ -123,6 +123,29 @@ def test_restore_undoes_everything(no_grad):
     assert intel_ext.explain(optimized).bytes_added == 0
 
 
+@pytest.mark.parametrize("undo", [intel_ext.restore, lambda child: optimize(child, inplace=True)])
+def test_a_child_keeps_its_own_settings(no_grad, undo):
+    model, x = nn.Sequential(conv(), nn.ReLU()), image()
+    optimized = optimize(model, dtype=BF16, sample_input=x)
+    undo(optimized[0])
+    assert_same(optimized(x), model(x))
+
+
+@low_precision
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda y: F.interpolate(y, size=(4, 4), mode="bilinear", antialias=True),
+        lambda y: (y * 2).clamp(-1e9, 1e9),
+        lambda y: (y * 300) * (y * 300) / 1e5,
+        lambda y: y.sin().add(100).sub(100),
+    ],
+)
+def test_without_autocast_other_ops_compute_as_before(no_grad, dtype, between):
+    model, x = block(lambda s, x: s.b(between(s.a(x)))), image()
+    torch.testing.assert_close(optimize(model, dtype=dtype)(x), model(x), rtol=0, atol=0.02)
+
+
 def test_optimizing_again_replaces_the_settings(no_grad):
     model, x = net(), image()
     assert_same(optimize(optimize(model, dtype=BF16))(x), model(x))

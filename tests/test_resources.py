@@ -152,6 +152,22 @@ def test_threads_share_a_model_from_its_first_call():
     assert_same(results, [model(x) for x in inputs])
 
 
+def test_other_threads_may_read_the_weights_meanwhile():
+    model, x = nn.Sequential(*(conv() for _ in range(6))), image()
+    optimized = intel_ext.optimize(model)
+
+    def work(index):
+        if index % 2:
+            return [p.detach().numpy() for p in optimized.parameters()]
+        with torch.no_grad():
+            return optimized(x)
+
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(work, range(3000), timeout=120))
+    assert all(torch.equal(result, results[0]) for result in results[::2])
+    assert_same(results[0], model(x))
+
+
 def test_the_number_of_threads_may_change(threads):
     model, x = nn.Sequential(conv(), nn.ReLU(), nn.Linear(60, 200)), image(3, 8, 60, 60)
     optimized, expected = intel_ext.optimize(model), model(x)

@@ -51,6 +51,31 @@ def test_the_original_is_untouched_and_independent(no_grad, pair):
     assert torch.equal(model(x), expected)
 
 
+def test_a_hook_that_closes_over_the_model_follows_the_copy(no_grad):
+    model = block(lambda s, x: (s.a(x), s.kept["y"])[1], kept={})
+    model.a.register_forward_hook(lambda module, args, y: model.kept.update(y=y))
+    before = model(image())
+    optimized, x = intel_ext.optimize(model), image()
+    assert_same(optimized(x), F.conv2d(x, model.a.weight, model.a.bias, padding=1))
+    assert model.kept["y"] is before
+
+
+def test_a_weight_can_be_offloaded_resized_and_lazily_cloned(no_grad, pair):
+    model, optimized = pair
+    x, weight = image(), optimized.body.conv.weight
+    for size in (0, weight.nbytes):
+        weight.untyped_storage().resize_(size)
+    weight.copy_(model.body.conv.weight)
+    assert_same(optimized(x), model(x))
+    weight.untyped_storage().resize_(2 * weight.nbytes)
+    assert_same(optimized(x), model(x))
+    intel_ext.restore(optimized)
+    clone = torch._lazy_clone(weight)
+    intel_ext.optimize(optimized, inplace=True)(x)
+    clone.zero_()
+    assert_same(optimized(x), model(x))
+
+
 def through_torch_save(model):
     file = io.BytesIO()
     torch.save(model, file)

@@ -6,7 +6,7 @@
 #include <optional>
 #include <string_view>
 
-#define INTEL_EXT_API __attribute__((visibility("default")))
+#include "intel_ext/api.h"
 
 namespace intel_ext::ops {
 
@@ -68,7 +68,10 @@ struct Layer {
     if (policy.out_dtype) return *policy.out_dtype;
     at::ScalarType dtype = compute_dtype();
     for (const OptionalTensor* residual : {&epilogue.before, &epilogue.after}) {
-      if (given(*residual)) dtype = c10::promoteTypes(dtype, (*residual)->scalar_type());
+      // As in stock, a tensor of no dimensions counts as a plain number.
+      if (given(*residual) && (*residual)->dim() > 0) {
+        dtype = c10::promoteTypes(dtype, (*residual)->scalar_type());
+      }
     }
     return dtype;
   }

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "ops/activations.h"
+#include "ops/host.h"
 
 namespace intel_ext::ops {
 namespace {
@@ -51,6 +52,12 @@ c10::SymInt output_size(const ConvolutionShape& s, bool transposed, int64_t axis
   return (input + padding - span) / s.stride[axis] + 1;
 }
 
+bool broadcasts_with(at::SymIntArrayRef a, at::SymIntArrayRef b) {
+  const size_t shared = std::min(a.size(), b.size());
+  return std::equal(a.rbegin(), a.rbegin() + shared, b.rbegin(),
+                    [](const auto& m, const auto& n) { return m == n || m == 1 || n == 1; });
+}
+
 void check_epilogue(const char* op, const Epilogue& e, at::SymIntArrayRef result,
                     const c10::SymInt& channels) {
   TORCH_CHECK(given(e.norm_mean) == given(e.norm_var) &&
@@ -58,9 +65,9 @@ void check_epilogue(const char* op, const Epilogue& e, at::SymIntArrayRef result
               op, ": a norm needs both norm_mean and norm_var");
   TORCH_CHECK_VALUE(e.norm_eps >= 0, op, ": expected norm_eps of 0 or more, but got ", e.norm_eps);
   for (const auto& [name, residual] : {std::pair{"before", &e.before}, {"after", &e.after}}) {
-    TORCH_CHECK(!given(*residual) || broadcasts_to((*residual)->sym_sizes(), result), op,
-                ": expected '", name, "' to broadcast to the result's shape ", result, ", but got ",
-                (*residual)->sym_sizes());
+    TORCH_CHECK(!given(*residual) || broadcasts_with((*residual)->sym_sizes(), result), op,
+                ": expected '", name, "' to broadcast with the layer's result, of shape ", result,
+                ", but got ", (*residual)->sym_sizes());
   }
   TORCH_CHECK_VALUE(e.after_op == "add" || e.after_op == "mul", op,
                     ": expected after_op to be 'add' or 'mul', but got '", e.after_op, "'");
@@ -144,8 +151,12 @@ void check_layer(const char* op, const Layer& layer, at::SymIntArrayRef result,
   layer.for_each_tensor([&](const char* name, const at::Tensor& tensor) {
     TORCH_CHECK(tensor.layout() == at::kStrided && !tensor.is_nested(), op, ": expected '", name,
                 "' to be a dense tensor, but got a sparse, nested or opaque one");
-    TORCH_CHECK(is_computable(tensor.scalar_type()), op, ": expected '", name,
-                "' to be float32, bfloat16, float16 or float64, but got ", tensor.scalar_type());
+    const bool is_residual =
+        name == std::string_view("before") || name == std::string_view("after");
+    TORCH_CHECK(is_computable(tensor.scalar_type()) ||
+                    (is_residual && at::isIntegralType(tensor.scalar_type(), /*includeBool=*/true)),
+                op, ": expected '", name, "' to be float32, bfloat16, float16 or float64, but got ",
+                tensor.scalar_type());
     TORCH_CHECK(tensor.device() == input.device(), op, ": expected '", name,
                 "' on the input's device, ", input.device(), ", but got ", tensor.device());
   });
@@ -175,6 +186,13 @@ bool broadcasts_to(at::SymIntArrayRef sizes, at::SymIntArrayRef result) {
   if (sizes.size() > result.size()) return false;
   return std::equal(sizes.rbegin(), sizes.rend(), result.rbegin(),
                     [](const auto& size, const auto& full) { return size == full || size == 1; });
+}
+
+bool residuals_fit(const Epilogue& e, at::SymIntArrayRef result) {
+  const auto fits = [&](const OptionalTensor& r) {
+    return !given(r) || (has_kernels(r->scalar_type()) && broadcasts_to(r->sym_sizes(), result));
+  };
+  return fits(e.before) && fits(e.after);
 }
 
 bool looks_channels_last(const at::Tensor& tensor) {

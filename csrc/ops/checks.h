@@ -35,6 +35,9 @@ void check_layer(const char* op, const Layer& layer, at::SymIntArrayRef result,
 
 INTEL_EXT_API bool broadcasts_to(at::SymIntArrayRef sizes, at::SymIntArrayRef result);
 
+// Whether the residuals leave the result's shape as it is, and the kernels can read them.
+bool residuals_fit(const Epilogue& epilogue, at::SymIntArrayRef result);
+
 // Whether torch takes this tensor for channels-last when it picks a result's layout.
 INTEL_EXT_API bool looks_channels_last(const at::Tensor& tensor);
 

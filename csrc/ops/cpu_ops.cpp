@@ -102,11 +102,23 @@ at::Tensor our_convolution(const Layer& layer, const at::Tensor& given_input, in
   return out;
 }
 
+Layer up_to_norm(const Layer& layer) {
+  const Epilogue& e = layer.epilogue;
+  Layer head = {layer.operands, {}, layer.policy};
+  std::tie(head.epilogue.norm_mean, head.epilogue.norm_var, head.epilogue.norm_weight,
+           head.epilogue.norm_bias, head.epilogue.norm_eps) =
+      std::tie(e.norm_mean, e.norm_var, e.norm_weight, e.norm_bias, e.norm_eps);
+  head.policy.out_dtype = layer.result_dtype();
+  return head;
+}
+
 }  // namespace
 
 at::Tensor linear_cpu(const Layer& layer) {
   const at::SymDimVector shape = linear_shape(layer.operands);
   check_layer(kLinear, layer, shape, shape.size() - 1);
+  if (!residuals_fit(layer.epilogue, shape))
+    return finish_linear(linear_cpu(up_to_norm(layer)), layer);
   if (!has_kernels(kLinear, layer)) return linear_twin(layer);
   const at::IntArrayRef sizes = c10::asIntArrayRefUnchecked(shape);
   const at::Tensor rows = as_rows(layer.operands.input);
@@ -122,6 +134,9 @@ at::Tensor linear_cpu(const Layer& layer) {
 at::Tensor convolution_cpu(const Layer& layer, const Geometry& geometry) {
   const ConvolutionShape shape = convolution_shape(layer.operands, geometry);
   check_layer(kConvolution, layer, shape.result, shape.channel_axis());
+  if (!residuals_fit(layer.epilogue, shape.result)) {
+    return finish_convolution(convolution_cpu(up_to_norm(layer), geometry), layer, geometry);
+  }
   if (!has_kernels(kConvolution, layer)) return convolution_twin(layer, geometry);
   const at::Tensor input = shape.batched ? layer.operands.input : layer.operands.input.unsqueeze(0);
   at::DimVector sizes(c10::asIntArrayRefUnchecked(shape.result));

@@ -19,14 +19,17 @@ cpu::Threads threads() {
           }};
 }
 
+bool is_within_storage(const at::Tensor& t) {
+  return t.numel() == 0 ||
+         at::detail::computeStorageNbytes(t.sizes(), t.strides(), t.element_size(),
+                                          t.storage_offset()) <= t.storage().nbytes();
+}
+
 bool has_kernels(const char* op, const Layer& layer) {
   bool covered = has_kernels(layer.compute_dtype()) && has_kernels(layer.result_dtype());
   layer.for_each_tensor([&](const char* name, const at::Tensor& t) {
     covered = covered && has_kernels(t.scalar_type()) && t.numel() > 0;
-    const size_t needed = at::detail::computeStorageNbytes(t.sizes(), t.strides(), t.element_size(),
-                                                           t.storage_offset());
-    TORCH_CHECK(t.numel() == 0 || needed <= t.storage().nbytes(), op, ": '", name, "' needs ",
-                needed, " bytes, but its storage has only ", t.storage().nbytes());
+    TORCH_CHECK(is_within_storage(t), op, ": '", name, "' needs more bytes than its storage has");
   });
   return covered;
 }

@@ -14,6 +14,8 @@ inline bool has_kernels(at::ScalarType dtype) {
   return dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf;
 }
 
+bool is_within_storage(const at::Tensor& tensor);
+
 // Whether the kernels can take every tensor and dtype of this layer. Throws if a tensor reaches
 // past the end of its storage.
 bool has_kernels(const char* op, const Layer& layer);

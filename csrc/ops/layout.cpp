@@ -1,8 +1,12 @@
 #include "ops/layout.h"
 
 #include <ATen/DimVector.h>
+#include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/empty_like.h>
 #include <c10/util/strides.h>
 
+#include "ops/checks.h"
 #include "ops/host.h"
 
 namespace intel_ext::ops {
@@ -30,6 +34,27 @@ at::Tensor transposed(const at::Tensor& from, at::Tensor to, int64_t rows, int64
 int64_t pixels(const at::Tensor& tensor) { return c10::multiply_integers(tensor.sizes().slice(2)); }
 
 }  // namespace
+
+at::Tensor match_layout(const at::Tensor& input, const OptionalTensor& source,
+                        const OptionalTensor& leader) {
+  TORCH_CHECK(input.defined(), "intel_ext::match_layout: expected an input, but got None");
+  // A leader that is broadcast along any axis but the batch has no say in the order of the axes.
+  const bool led = given(leader) && leader->dim() == input.dim() && input.dim() > 1 &&
+                   leader->sym_sizes().slice(1) == input.sym_sizes().slice(1);
+  if (led && !leader->is_contiguous()) {
+    if (leader->sym_strides() == input.sym_strides()) return input;
+    return at::empty_like(leader->expand_as(input), input.options()).copy_(input);
+  }
+  if (!led && given(source) && looks_channels_last(*source)) return input;
+  const bool plain = input.is_cpu() && !at::isTensorSubclassLike(input) && !input.is_neg() &&
+                     input.layout() == at::kStrided && !input.is_nested() && input.dim() > 2 &&
+                     input.numel() > 0 && has_kernels(input.scalar_type()) &&
+                     is_within_storage(input) && !input.requires_grad() &&
+                     !input._fw_grad(0).defined();
+  if (!plain) return input.contiguous();
+  const at::AutoDispatchBelowADInplaceOrView not_a_view;
+  return to_channels_first(input);
+}
 
 bool is_dense_channels_last(const at::Tensor& tensor) {
   const at::DimVector strides = channels_last_strides(tensor.sizes());

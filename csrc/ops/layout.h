@@ -5,8 +5,10 @@
 
 namespace intel_ext::ops {
 
-// A view of shape [batch, ..., channels].
-inline at::Tensor channels_to_back(const at::Tensor& tensor) { return tensor.movedim(1, -1); }
+// intel_ext::match_layout: `input`, or a copy of it, in the layout that stock gives to a
+// convolution of `source`, or to `leader` plus that. Without either it is channels-first.
+INTEL_EXT_API at::Tensor match_layout(const at::Tensor& input, const OptionalTensor& source,
+                                      const OptionalTensor& leader);
 
 // The rest are for plain CPU tensors in fp32, bf16 or fp16, and are unseen by autograd.
 
@@ -17,6 +19,6 @@ at::Tensor empty_channels_last(at::IntArrayRef sizes, at::ScalarType dtype);
 
 // Each copies only if it must.
 at::Tensor to_channels_last(const at::Tensor& tensor);
-INTEL_EXT_API at::Tensor to_channels_first(const at::Tensor& tensor);
+at::Tensor to_channels_first(const at::Tensor& tensor);
 
 }  // namespace intel_ext::ops

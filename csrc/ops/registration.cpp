@@ -7,6 +7,7 @@
 #include <torch/library.h>
 
 #include "ops/cpu_ops.h"
+#include "ops/layout.h"
 #include "ops/twins.h"
 
 #define OPERANDS_SCHEMA "Tensor input, Tensor weight, Tensor? bias=None, "
@@ -173,6 +174,9 @@ TORCH_LIBRARY(intel_ext, m) {
   m.def("linear(" OPERANDS_SCHEMA TAIL_SCHEMA ") -> Tensor", {at::Tag::pt2_compliant_tag});
   m.def("convolution(" OPERANDS_SCHEMA GEOMETRY_SCHEMA TAIL_SCHEMA ") -> Tensor",
         {at::Tag::pt2_compliant_tag});
+  m.def("match_layout(Tensor(a) input, Tensor? source=None, Tensor? leader=None) -> Tensor(a)");
+  m.impl("match_layout",
+         torch::dispatch(c10::DispatchKey::CompositeImplicitAutograd, TORCH_FN(match_layout)));
   Op<LinearCall>::implement(m, "linear");
   Op<ConvolutionCall>::implement(m, "convolution");
 }

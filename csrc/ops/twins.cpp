@@ -6,7 +6,6 @@
 #include <ATen/ops/linear.h>
 
 #include "ops/activations.h"
-#include "ops/layout.h"
 #include "ops/onednn.h"
 
 namespace intel_ext::ops {
@@ -78,7 +77,7 @@ at::Tensor linear_twin(const Layer& layer) {
   if (given(layer.epilogue.norm_mean)) {
     y = normalize(y.unsqueeze(0).flatten(0, -2), layer.epilogue).reshape_symint(shape);
   }
-  return finish(kLinear, y, layer, 0).contiguous();
+  return finish_linear(y, layer);
 }
 
 at::Tensor convolution_twin(const Layer& layer, const Geometry& geometry) {
@@ -87,11 +86,23 @@ at::Tensor convolution_twin(const Layer& layer, const Geometry& geometry) {
   const auto [input, weight, bias] = rounded_operands(layer);
   const at::Tensor y =
       stock_convolution(shape.batched ? input : input.unsqueeze(0), weight, bias, geometry, shape);
-  at::Tensor result = finish(kConvolution, normalize(y, layer.epilogue), layer, shape.axes);
-  result = result_is_channels_last(layer.operands, geometry)
-               ? channels_to_back(result).contiguous().movedim(-1, 1)
-               : result.contiguous();
-  return shape.batched ? result : result.squeeze(0);
+  const at::Tensor normalized = normalize(y, layer.epilogue);
+  return finish_convolution(shape.batched ? normalized : normalized.squeeze(0), layer, geometry);
+}
+
+at::Tensor finish_linear(at::Tensor y, const Layer& layer) {
+  return finish(kLinear, std::move(y), layer, 0).contiguous();
+}
+
+at::Tensor finish_convolution(at::Tensor y, const Layer& layer, const Geometry& geometry) {
+  const int64_t axes = layer.operands.weight.dim() - 2;
+  const at::Tensor result = finish(kConvolution, std::move(y), layer, axes);
+  if (!result_is_channels_last(layer.operands, geometry)) return result.contiguous();
+  if (axes > 1 && result.dim() == axes + 2) {
+    return result.contiguous(axes == 2 ? at::MemoryFormat::ChannelsLast
+                                       : at::MemoryFormat::ChannelsLast3d);
+  }
+  return result.movedim(-1 - axes, -1).contiguous().movedim(-1, -1 - axes);
 }
 
 }  // namespace intel_ext::ops

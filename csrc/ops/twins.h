@@ -13,6 +13,10 @@ INTEL_EXT_API at::Tensor convolution_twin(const Layer& layer, const Geometry& ge
 // layer's own.
 at::ScalarType stock_dtype(const Layer& layer);
 
+// The epilogue from `before` on, for a `y` that has the layer's own shape.
+at::Tensor finish_linear(at::Tensor y, const Layer& layer);
+at::Tensor finish_convolution(at::Tensor y, const Layer& layer, const Geometry& geometry);
+
 // The convolution alone, on a batched input.
 at::Tensor stock_convolution(const at::Tensor& input, const at::Tensor& weight,
                              const OptionalTensor& bias, const Geometry& geometry,

@@ -1,7 +1,6 @@
 #include "ops/weight_cache.h"
 
 #include <ATen/DimVector.h>
-#include <c10/core/impl/COW.h>
 #include <pthread.h>
 
 #include <mutex>
@@ -10,8 +9,6 @@
 
 namespace intel_ext::ops {
 namespace {
-
-namespace cow = c10::impl::cow;
 
 // Which elements of a storage a weight is.
 struct View {
@@ -38,7 +35,7 @@ struct Copy {
 
 struct Record {
   c10::DeleterFnPtr deleter = nullptr;  // the allocation's own
-  uint64_t epoch = 0;                   // changes with each write that we notice
+  uint64_t epoch = 0;                   // new each time it is armed, and 0 after a write
   std::vector<Copy> copies;
 };
 
@@ -66,27 +63,50 @@ void free_watched(void* data) {
   entry.mapped().deleter(data);
 }
 
-bool is_watchable(const c10::StorageImpl& storage) {
-  const c10::DataPtr& pointer = storage.data_ptr();
-  return cow::is_cow_data_ptr(pointer) ||
-         (pointer && pointer.get() == pointer.get_context() && cow::has_simple_data_ptr(storage));
+// Torch calls this on the next mutable access to a watched storage, and then forgets it.
+void note_write(c10::StorageImpl* storage) {
+  const std::lock_guard lock(cache().mutex);
+  const auto found = cache().records.find(storage->data());
+  if (found == cache().records.end()) return;
+  found->second.copies.clear();
+  found->second.epoch = 0;
 }
 
-// The storage's record, emptied if it was written since the last call. Needs the lock.
-Record& watch(c10::StorageImpl& storage) {
-  auto& records = cache().records;
-  auto found = records.find(storage.data());
-  if (found != records.end() && cow::is_cow_data_ptr(storage.data_ptr())) return found->second;
-  if (found == records.end()) {
-    // This access also ends any sharing with a lazy clone that someone else made.
-    c10::DataPtr& pointer = storage.mutable_data_ptr();
-    found = records.emplace(pointer.get(), Record{pointer.get_deleter(), 0, {}}).first;
-    TORCH_INTERNAL_ASSERT(pointer.compare_exchange_deleter(found->second.deleter, free_watched));
+// Other memory has owners that may write to it unseen, and no deleter that we could stand in for.
+bool is_watchable(const c10::StorageImpl& storage) {
+  const c10::DataPtr& pointer = storage.data_ptr();
+  return pointer && pointer.get() == pointer.get_context();
+}
+
+// The storage's record, if nothing was written since it was last armed. Needs the lock.
+Record* armed_record(const c10::StorageImpl& storage) {
+  const auto found = cache().records.find(storage.data());
+  const bool armed = found != cache().records.end() && found->second.epoch != 0;
+  return armed && storage.has_materializer() ? &found->second : nullptr;
+}
+
+// Starts to watch the storage, and returns the epoch; or 0 if it cannot be watched now.
+uint64_t arm(c10::StorageImpl& storage) {
+  std::unique_lock lock(cache().mutex);
+  if (const Record* record = armed_record(storage)) return record->epoch;
+  if (storage.has_materializer()) {
+    // A lazy clone's hook, or ours from before a resize. A mutable access runs and removes it.
+    lock.unlock();
+    storage.mutable_data();
+    lock.lock();
   }
-  found->second.copies.clear();
-  found->second.epoch = ++cache().epochs;
-  cow::lazy_clone_storage(storage);
-  return found->second;
+  if (storage.has_materializer() || !is_watchable(storage)) return 0;
+
+  c10::DataPtr& pointer = storage._mutable_data_ptr_no_checks();
+  const auto [entry, is_new] = cache().records.try_emplace(pointer.get());
+  Record& record = entry->second;
+  if (is_new) {
+    record.deleter = pointer.get_deleter();
+    TORCH_INTERNAL_ASSERT(pointer.compare_exchange_deleter(record.deleter, free_watched));
+  }
+  record.copies.clear();
+  storage.set_materializer(note_write);
+  return record.epoch = ++cache().epochs;
 }
 
 // Overlapping views could otherwise pile up copies without bound.
@@ -104,12 +124,7 @@ c10::StorageImpl& storage_of(const at::Tensor& weight) {
   return *weight.storage().unsafeGetStorageImpl();
 }
 
-// Needs the lock.
-Record* find_record(const at::Tensor& weight) {
-  if (!weight.is_cpu() || !weight.has_storage()) return nullptr;
-  const auto found = cache().records.find(storage_of(weight).data());
-  return found == cache().records.end() ? nullptr : &found->second;
-}
+bool has_cpu_storage(const at::Tensor& weight) { return weight.is_cpu() && weight.has_storage(); }
 
 }  // namespace
 
@@ -118,46 +133,40 @@ at::Tensor prepared_weight(const at::Tensor& weight, const Form& form, bool keep
   if (!keep) return make();
   c10::StorageImpl& storage = storage_of(weight);
   const View view(weight);
-  std::unique_lock lock(cache().mutex);
-  if (!is_watchable(storage)) {
-    lock.unlock();
-    return make();
+  {
+    const std::lock_guard lock(cache().mutex);
+    if (const Record* record = armed_record(storage)) {
+      for (const Copy& copy : record->copies) {
+        if (copy.form == form && copy.view == view) return copy.tensor;
+      }
+    }
   }
-  const Record& before = watch(storage);
-  for (const Copy& copy : before.copies) {
-    if (copy.form == form && copy.view == view) return copy.tensor;
-  }
-  const uint64_t epoch = before.epoch;
-
-  lock.unlock();
+  // Armed first, so that a write while the copy is made is noticed too.
+  const uint64_t epoch = arm(storage);
   at::Tensor made = make();
-  lock.lock();
-
-  Record& after = watch(storage);
-  if (after.epoch == epoch) {
-    make_room(after.copies, view, storage.nbytes());
-    after.copies.push_back({view, form, made});
+  const std::lock_guard lock(cache().mutex);
+  if (Record* record = armed_record(storage); record && record->epoch == epoch) {
+    make_room(record->copies, view, storage.nbytes());
+    record->copies.push_back({view, form, made});
   }
   return made;
 }
 
 bool can_be_watched(const at::Tensor& weight) {
-  const std::lock_guard lock(cache().mutex);
-  return weight.is_cpu() && weight.has_storage() && is_watchable(storage_of(weight));
+  return has_cpu_storage(weight) && is_watchable(storage_of(weight));
 }
 
 int64_t kept_bytes(const at::Tensor& weight) {
   const std::lock_guard lock(cache().mutex);
   int64_t bytes = 0;
-  if (const Record* record = find_record(weight)) {
+  if (const Record* record = has_cpu_storage(weight) ? armed_record(storage_of(weight)) : nullptr) {
     for (const Copy& copy : record->copies) bytes += copy.tensor.numel() * copy.tensor.itemsize();
   }
   return bytes;
 }
 
 void drop_kept_copies(const at::Tensor& weight) {
-  const std::lock_guard lock(cache().mutex);
-  if (Record* record = find_record(weight)) record->copies.clear();
+  if (can_be_watched(weight)) storage_of(weight).mutable_data();
 }
 
 }  // namespace intel_ext::ops

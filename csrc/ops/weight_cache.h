@@ -1,7 +1,10 @@
 // Private copies of weights in the form that a kernel reads, kept until the weight changes.
 //
-// Torch's copy-on-write flag is the dirty bit: we set it on the weight's storage, and any mutable
-// access clears it, through `.data` too. So weights must be read here through `const_data_ptr`.
+// We watch a weight through its storage's materializer hook, which torch calls on any mutable
+// access, through `.data` too. So weights must be read here through `const_data_ptr`. Version
+// counters miss
+// `.data` and fused optimizers. Copy-on-write, which uses the same hook, breaks when a storage is
+// resized, and frees memory under a reader when two threads race.
 // A weight has at most one copy, which is freed with its storage.
 #pragma once
 

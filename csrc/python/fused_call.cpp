@@ -2,6 +2,7 @@
 //
 // Going through `torch.ops` would parse some twenty arguments on every call.
 
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/Exceptions.h>
 
 #include "ops/checks.h"
@@ -197,22 +198,27 @@ bool looks_channels_last(py::handle value) {
   return is_plain_tensor(value.ptr()) && ops::looks_channels_last(THPVariable_Unpack(value.ptr()));
 }
 
-// `value` in the layout that stock would have given it: channels-first, unless one of `sources` is
-// True or a channels-last tensor.
-py::object restore_layout(py::object value, const py::args& sources) {
+// `value`, a convolution's result, in the layout that stock would have given it. Its input or
+// weight was channels-last if one of `sources` is True or is so itself.
+py::object restore_layout(py::object value, py::handle leader, const py::args& sources) {
   if (!is_plain_tensor(value.ptr())) return value;
-  const at::Tensor& tensor = THPVariable_Unpack(value.ptr());
-  for (const py::handle source : sources) {
-    if (source.ptr() == Py_True || looks_channels_last(source)) return value;
-  }
-  const bool unseen = tensor.is_cpu() && tensor.dim() > 2 && tensor.numel() > 0 &&
-                      ops::has_kernels(tensor.scalar_type()) && !tensor.requires_grad() &&
-                      !tensor._fw_grad(0).defined() &&
-                      !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer);
+  const at::Tensor tensor = THPVariable_Unpack(value.ptr());
+  const bool was_channels_last = std::any_of(sources.begin(), sources.end(), [](py::handle source) {
+    return source.ptr() == Py_True || looks_channels_last(source);
+  });
+  const OptionalTensor source = was_channels_last ? OptionalTensor(tensor) : std::nullopt;
+  OptionalTensor first;
+  if (is_plain_tensor(leader.ptr())) first = THPVariable_Unpack(leader.ptr());
+  if (was_channels_last && !first) return value;
+
   at::Tensor result;
   {
     const py::gil_scoped_release release;
-    result = unseen ? ops::to_channels_first(tensor) : tensor.contiguous();
+    // Through the dispatcher, so that a trace records it.
+    static const auto op = c10::Dispatcher::singleton()
+                               .findSchemaOrThrow("intel_ext::match_layout", "")
+                               .typed<decltype(ops::match_layout)>();
+    result = op.call(tensor, source, first);
   }
   return py::cast(std::move(result));
 }

@@ -41,8 +41,15 @@ bool entries_hold(PyObject* dict, PyObject* entries) {
   return true;
 }
 
-// Whether the list or cell still holds `expected`, or the dict still has those keys, in order.
+// Whether `expected` is still a list's items, a dict's keys, a cell's value or a function's parts.
 bool items_hold(PyObject* container, PyObject* expected) {
+  if (PyFunction_Check(container)) {
+    const auto is = [&](PyObject* part, int i) {
+      return (part ? part : Py_None) == PyTuple_GET_ITEM(expected, i);
+    };
+    return is(PyFunction_GET_CODE(container), 0) && is(PyFunction_GET_DEFAULTS(container), 1) &&
+           is(PyFunction_GET_KW_DEFAULTS(container), 2);
+  }
   if (PyCell_Check(container)) return matches(PyCell_GET(container), PyTuple_GET_ITEM(expected, 0));
   const auto items = py::reinterpret_steal<py::object>(PySequence_Tuple(container));
   if (!items) throw py::error_already_set();

@@ -23,6 +23,7 @@ void force_route(const std::optional<std::string>& name) {
 PYBIND11_MODULE(_C, module) {
   bind_fused_call(module);
   bind_guards(module);
+  bind_jit(module);
 
 #if defined(__clang__)
   module.attr("COMPILER") = "Clang " __clang_version__;

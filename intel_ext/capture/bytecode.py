@@ -8,6 +8,7 @@ from types import CodeType, FrameType
 _REFUSED = {
     "STORE_GLOBAL": "writes a global",
     "DELETE_GLOBAL": "writes a global",
+    **dict.fromkeys(("MATCH_SEQUENCE", "MATCH_MAPPING", "MATCH_CLASS"), "uses `match`"),
     "IMPORT_NAME": "imports a module",
     **dict.fromkeys(("BEFORE_WITH", "SETUP_WITH", "WITH_EXCEPT_START"), "uses `with`"),
     **dict.fromkeys(("PUSH_EXC_INFO", "SETUP_FINALLY"), "uses `try`"),
@@ -43,6 +44,10 @@ def scan(code: CodeType) -> Scan:
             if instructions[index - 1].opname != "LOAD_CONST":
                 return Scan("compares objects with `is`")
             test, subject = instructions[index - 1], instructions[index - 2]
+            # A computed bool would not be `True` or `False` either, but a module's own flag is.
+            own_flag = subject.opname == "LOAD_ATTR" and instructions[index - 3].argval == "self"
+            if test.argval is not None and not own_flag:
+                return Scan("compares objects with `is`")
         elif i.opname.startswith("POP_JUMP") and i.opname.endswith("NONE"):
             test, subject = i, instructions[index - 1]
         else:

@@ -37,6 +37,8 @@ class _Writer:
         return self.refer(value)
 
     def expression(self, node: Node) -> str:
+        if node.op == "get_attr" and "entries" not in node.meta:
+            return f"{self.refer(node.meta['read'])}()"
         if node.op == "get_attr":
             entries = node.meta["entries"]
             holder = "state" if entries is None else self.refer(entries)

@@ -14,7 +14,7 @@ class Guard:
     # "object": an entry in owner's __dict__.
     # "dict": an entry in owner.
     # "class": an attribute of the class owner.
-    # "items": a list's items, a dict's keys or a cell's value.
+    # "items": a list's items, a dict's keys, a cell's value, or a function's code and defaults.
     place: Literal["object", "dict", "class", "items"]
     owner: Any
     key: Any

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from ..fusion.vocabulary import require, require_rank
+from .value import PLACEHOLDER_TEXT
 
 if TYPE_CHECKING:
     from .tracer import Tracer
@@ -71,7 +72,7 @@ def special_functions(tracer: "Tracer") -> dict[Any, Callable[..., Any]]:
 
     def assertion(condition: object, message: object) -> None:
         # On failure the stock code runs again, and raises with its own message.
-        tracer.unexplained_text = False
+        tracer.unexplained_texts -= str(message).count(PLACEHOLDER_TEXT)
         tracer.record(require, (condition, True))
 
     def rank_check(*ranks: int) -> Callable[..., Any]:

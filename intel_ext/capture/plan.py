@@ -7,6 +7,7 @@ from types import FunctionType
 from typing import Any
 
 from torch import nn
+from torch.fx import Graph
 
 from .. import _C
 from ..fusion import Group, Options, rewrite
@@ -38,21 +39,12 @@ class Plan:
         return FunctionType(self.function.__code__, scope)
 
 
-def make_plan(module: nn.Module, signature: tuple[Any, ...], options: Options) -> Plan:
-    traced = trace(module, signature)
-    plan = Plan(compile_guards(traced.guards, module), refusal=traced.refusal)
-    if traced.graph is None:
-        return plan
-
-    plan.groups = rewrite(traced.graph, options)
+def plan_graph(graph: Graph, name: str, options: Options) -> Plan:
+    """Uses `graph` up. The plan has no guards yet."""
+    plan = Plan((), groups=rewrite(graph, options))
     if plan.groups:
-        plan.function = to_function(traced.graph, type(module).__name__)
-    kinds = [kind[1] if isinstance(kind, tuple) else kind for kind in signature]
-    inputs = tuple(i for i, kind in enumerate(kinds) if kind is _C.TENSOR or kind is _C.NUMBER)
-    if len(inputs) < len(kinds) or any(isinstance(kind, tuple) for kind in signature):
-        plan.inputs = inputs
-
-    for node in traced.graph.nodes:
+        plan.function = to_function(graph, name)
+    for node in graph.nodes:
         if "callee" in node.meta:
             plan.called.append(node.meta["callee"])
             plan.left.append((weakref.ref(node.meta["callee"]), node.meta["left"]))
@@ -61,4 +53,24 @@ def make_plan(module: nn.Module, signature: tuple[Any, ...], options: Options) -
         # A graph is a cycle, and would hold the model's tensors until it is collected.
         node.meta.clear()
         node.target = ""
+    return plan
+
+
+def make_plan(
+    module: nn.Module,
+    signature: tuple[Any, ...],
+    options: Options,
+    has_own_settings: Callable[[nn.Module], bool],
+) -> Plan:
+    traced = trace(module, signature, has_own_settings)
+    guards = compile_guards(traced.guards, module)
+    if traced.graph is None:
+        return Plan(guards, refusal=traced.refusal)
+
+    plan = plan_graph(traced.graph, type(module).__name__, options)
+    plan.guards = guards
+    kinds = [kind[1] if isinstance(kind, tuple) else kind for kind in signature]
+    inputs = tuple(i for i, kind in enumerate(kinds) if kind is _C.TENSOR or kind is _C.NUMBER)
+    if len(inputs) < len(kinds) or any(isinstance(kind, tuple) for kind in signature):
+        plan.inputs = inputs
     return plan

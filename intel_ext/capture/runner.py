@@ -4,24 +4,23 @@ This is the one file that uses `nn.Module._call_impl`, which is private to torch
 looks it up on the instance, and a `Runner` is put there.
 """
 
+import dataclasses
 import inspect
 import sys
-import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import _has_any_global_hook
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._device import DeviceContext
 
 from .. import _C
 from ..fusion import Options
 from ..fusion.vocabulary import AssumptionFailed
+from ..ops.lowering import LowerLayers
+from .context import needs_stock_ops, observer_here
 from .plan import Plan, make_plan
+from .whole_graph import compile_call
 
 _MODULE_CALL = nn.Module._wrapped_call_impl.__code__
 
@@ -31,31 +30,9 @@ _MOST_PLANS = 8
 _MOST_TRACES = 16
 _TRACES_PER_CALL = 1 / 64
 
-# Is told of each runner's call and plan, and returns the function to run, or None for stock.
-Observer = Callable[[nn.Module, Plan | None], Callable[..., Any] | None]
-_observers: dict[int, Observer] = {}  # by thread
 
-
-@contextmanager
-def observed(observer: Observer) -> Iterator[None]:
-    _observers[threading.get_ident()] = observer
-    try:
-        yield
-    finally:
-        del _observers[threading.get_ident()]
-
-
-def _needs_stock_ops() -> bool:
-    """Whether something is recording or watching the ops, and expects torch's own."""
-    if _C.ops_are_intercepted() or _has_any_global_hook():
-        return True
-    if torch._C._len_torch_function_stack():
-        return not all(isinstance(m, DeviceContext) for m in _get_current_function_mode_stack())
-    return False
-
-
-def _exporting_onnx() -> bool:
-    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+# Modules that `restore` was called on, which an optimized parent must leave alone.
+_restored: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictionary()
 
 
 class Runner:
@@ -65,6 +42,8 @@ class Runner:
         self.options = options
         self._module: Callable[[], Any] = (lambda: None) if module is None else weakref.ref(module)
         self._plans: dict[Any, Plan] = {}
+        self._policy = options.policy()
+        self._compiled: Callable[..., Any] | None = None
         self._traces: float = _MOST_TRACES
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -81,19 +60,25 @@ class Runner:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self._module()
         if torch.compiler.is_compiling():
-            return nn.Module._call_impl(module, *args, **kwargs)
+            if torch.compiler.is_exporting():
+                return nn.Module._call_impl(module, *args, **kwargs)
+            with LowerLayers(self._policy):
+                return nn.Module._call_impl(module, *args, **kwargs)
         # A shallow copy, such as a DataParallel replica, has this runner in its `__dict__` too.
         frame = sys._getframe(1)
         if frame.f_code is _MODULE_CALL and (caller := frame.f_locals["self"]) is not module:
             return install(caller, self.options)(*args, **kwargs)
 
-        signature = _C.signature(args, kwargs)
         tracing = torch._C._is_tracing()
+        observer = observer_here()
         plan = None
-        if signature is not None and not _needs_stock_ops() and not (tracing and _exporting_onnx()):
-            plan = self.plan(module, signature, tracing)
+        if not needs_stock_ops():
+            if self.options.graph_mode and not tracing and observer is None:
+                return self._run_whole_graph(module, args, kwargs)
+            if (signature := _C.signature(args, kwargs)) is not None:
+                plan = self.plan(module, signature, tracing)
         function = plan.function if plan else None
-        if _observers and (observer := _observers.get(threading.get_ident())):
+        if observer is not None:
             function = observer(module, plan)
         if plan is not None and function is not None:
             inputs: Any = args
@@ -105,6 +90,11 @@ class Runner:
             except AssumptionFailed:
                 pass  # the stock code raises its own error
         return nn.Module._call_impl(module, *args, **kwargs)
+
+    def _run_whole_graph(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if self._compiled is None:
+            self._compiled = compile_call(nn.Module._call_impl, self.options)
+        return self._compiled(module, *args, **kwargs)
 
     def plan(self, module: nn.Module, signature: tuple[Any, ...], tracing: bool) -> Plan | None:
         key = (signature, module.training, tracing)
@@ -119,9 +109,16 @@ class Runner:
             self._plans = dict(kept)
             return None
         self._traces -= 1
-        plan = make_plan(module, signature, self.options)
+        plan = make_plan(module, signature, self.options, self._has_own_settings)
         self._plans = dict([*kept, (key, plan)])
         return plan
+
+    def _has_own_settings(self, child: nn.Module) -> bool:
+        """A child that was added since, and has no runner, takes its parent's."""
+        runner = vars(child).get("_call_impl")
+        if not isinstance(runner, Runner):
+            return runner is not None or id(child) in _restored
+        return runner.options != dataclasses.replace(self.options, graph_mode=False)
 
     def likely_plan(self, module: nn.Module) -> Plan | None:
         """For the kind of call that it saw last, or else for one tensor per required argument."""
@@ -140,9 +137,10 @@ class Runner:
 def can_install(module: nn.Module) -> bool:
     own = vars(module).get("_call_impl")
     return (
-        type(module)._call_impl is nn.Module._call_impl
+        not isinstance(module, torch.jit.ScriptModule)
+        and type(module)._call_impl is nn.Module._call_impl
+        and getattr(module.forward, "__name__", "") != "_forward_unimplemented"  # a ModuleList, say
         and (own is None or isinstance(own, Runner))
-        and not isinstance(module, torch.jit.ScriptModule)
     )
 
 
@@ -161,3 +159,4 @@ def runner_of(module: nn.Module) -> Runner | None:
 def uninstall(module: nn.Module) -> None:
     if runner_of(module):
         del vars(module)["_call_impl"]
+        _restored[id(module)] = module

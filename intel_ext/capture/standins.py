@@ -134,7 +134,7 @@ class World:
 
     def __init__(self, tracer: "Tracer") -> None:
         self._tracer = tracer
-        self._copies: list[tuple[Any, list[Any]]] = []
+        self._copies: list[tuple[Any, list[Any], str]] = []
         self._builtins: dict[Any, Any] = {
             builtins.isinstance: self._isinstance,
             builtins.hasattr: self._hasattr,
@@ -150,12 +150,15 @@ class World:
     def roll_back(self, checkpoint: int) -> None:
         del self._copies[checkpoint:]
 
-    def check_unchanged(self) -> None:
+    def check_copies(self, checkpoint: int, after_untraced_call: bool) -> None:
         """Lists, dicts and cells are handed out as copies, so a write shows afterwards."""
-        for copy, items in self._copies:
+        for copy, items, name in self._copies[checkpoint:]:
             now = _contents(copy)
             if len(now) != len(items) or any(a is not b for a, b in zip(now, items, strict=True)):
                 raise Decline("stores state in a list, dict or closure")
+            if after_untraced_call and name not in ("_modules", "__class__"):
+                raise Decline(f"reads `{name}`, which an untraced child or a hook may change")
+        self.roll_back(checkpoint)
 
     def wrap(self, value: Any, name: str) -> Any:
         """`value` as traced code may see it. Its own identity must be guarded already."""
@@ -191,6 +194,8 @@ class World:
             return self._partial(value, value.__func__, (value.__self__,), {})
         if type(value) is functools.partial:
             return self._partial(value, value.func, value.args, value.keywords)
+        if isinstance(value, enum.EnumMeta):
+            return StandIn(value, read=lambda name: self.wrap(getattr(value, name), name))
         if isinstance(value, type) and type(value) is type and value.__module__ != "builtins":
             return StandIn(value, read=lambda name: self._from_class(value, name, None))
         return StandIn(value)
@@ -213,7 +218,7 @@ class World:
             copy = {key: self.read_entry(container, key) for key in container}
         else:
             raise Decline(f"reads `{name}`, whose keys are not constants")
-        self._copies.append((copy, _contents(copy)))
+        self._copies.append((copy, _contents(copy), name))
         return copy
 
     def read_entry(self, entries: dict[Any, Any], key: Any, owner: object = None) -> Any:
@@ -233,6 +238,8 @@ class World:
     def globals_of(self, function: FunctionType) -> dict[str, Any]:
         def read(name: str) -> Any:
             if name in function.__globals__ or not hasattr(builtins, name):
+                if is_constant(function.__globals__.get(name, _C.ABSENT)):
+                    self._tracer.note_global_read(name)
                 return self.read_entry(function.__globals__, name)
             return self.wrap(getattr(builtins, name), name)
 
@@ -245,7 +252,7 @@ class World:
         ):
             self._tracer.guard(Guard("items", cell, None, (cell.cell_contents,)))
             cells.append(CellType(self.wrap(cell.cell_contents, name)))
-            self._copies.append((cells[-1], _contents(cells[-1])))
+            self._copies.append((cells[-1], _contents(cells[-1]), name))
         return tuple(cells)
 
     def module(self, module: nn.Module) -> ModuleStandIn:
@@ -281,6 +288,9 @@ class World:
         if cls.__getattribute__ is not object.__getattribute__:
             raise Decline("has its own `__getattribute__`")
         in_class = class_attribute(cls.__mro__, name)
+        if in_class is nn.Sequential.__getitem__ or in_class is nn.ModuleList.__getitem__:
+            self.read_entry(state, "_modules", module)
+            return lambda index: self.module(module[index])  # type: ignore[index]
         if hasattr(type(in_class), "__set__"):
             return self._from_class(cls, name, module)
         if name in state:
@@ -292,6 +302,8 @@ class World:
         for kind in ("_parameters", "_buffers", "_modules") if in_class is _C.ABSENT else ():
             if name in state[kind]:
                 self._tracer.guard(Guard("object", module, kind, state[kind], structural=True))
+                if state[kind][name] is None:
+                    self._tracer.note_plain_read(module, name)
                 return self.read_entry(state[kind], name)
 
         if type(in_class) is not FunctionType:

@@ -9,6 +9,7 @@ child in `meta["callee"]`.
 import functools
 import operator
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -35,9 +36,11 @@ class Trace:
     refusal: str | None = None
 
 
-def trace(module: nn.Module, signature: tuple[Any, ...]) -> Trace:
+def trace(
+    module: nn.Module, signature: tuple[Any, ...], has_own_settings: Callable[[nn.Module], bool]
+) -> Trace:
     """`signature` is that of `_C.signature`. Each tensor and number in it is a placeholder."""
-    tracer = Tracer(module)
+    tracer = Tracer(module, has_own_settings)
     try:
         return Trace(tracer.run(signature), tracer.guards)
     except Exception as error:
@@ -74,12 +77,13 @@ def _result_type(node: Node, args: Any) -> type | None:
 
 
 class Tracer:
-    def __init__(self, root: nn.Module) -> None:
+    def __init__(self, root: nn.Module, has_own_settings: Callable[[nn.Module], bool]) -> None:
         self.graph = Graph()
         self.guards: list[Guard] = []
-        self.unexplained_text = False  # a value was formatted, and not for an assertion's message
+        self.unexplained_texts = 0  # values formatted, other than for an assertion's message
         self.world = World(self)
         self._root = root
+        self._has_own_settings = has_own_settings
         self._stack: list[nn.Module] = []
         self._called: list[nn.Module] = []  # the children that are called rather than inlined
         self._unsettled: set[int] = set()  # the modules that those may have written to
@@ -144,15 +148,24 @@ class Tracer:
         if id(module) in self._unsettled:
             raise Decline(f"reads `.{name}` after calling a child that may have changed it")
 
+    def note_global_read(self, name: str) -> None:
+        if self._called:
+            raise Decline(
+                f"reads the global `{name}` after calling a child that may have changed it"
+            )
+
     def run_function(self, function: FunctionType, *args: Any, **kwargs: Any) -> Any:
         code = function.__code__
+        definition = code, function.__defaults__, function.__kwdefaults__
+        self.guard(Guard("items", function, None, definition, structural=True))
         scan = bytecode.scan(code)
         if scan.refusal:
             raise Decline(scan.refusal)
         defaults = self.world.wrap(function.__defaults__, code.co_name)
         scope, closure = self.world.globals_of(function), self.world.closure_of(function)
         guarded = FunctionType(code, scope, code.co_name, defaults, closure)
-        guarded.__kwdefaults__ = self.world.wrap(function.__kwdefaults__, code.co_name)
+        keywords = (function.__kwdefaults__ or {}).items()
+        guarded.__kwdefaults__ = {name: self.world.wrap(value, name) for name, value in keywords}
 
         given_none = any(type(a) is Value and a._may_be_none for a in _leaves((args, kwargs)))
         called = len(self._called)
@@ -175,12 +188,13 @@ class Tracer:
             raise Decline("has hooks")
 
         self._stack.append(module)
+        copies = self.world.checkpoint()
         try:
             result = self.world.module(module).forward(*args, **kwargs)
         finally:
             self._stack.pop()
-        self.world.check_unchanged()
-        if self.unexplained_text:
+        self.world.check_copies(copies, after_untraced_call=bool(self._called))
+        if self.unexplained_texts:
             raise Decline("makes text from a computed value")
         return result
 
@@ -189,13 +203,17 @@ class Tracer:
         self.guard(Guard("object", module, "_compiled_call_impl", compiled, structural=True))
         if compiled not in (None, _C.ABSENT) or isinstance(module, torch.jit.ScriptModule):
             raise Decline("is compiled")
+        if runner := vars(module).get("_call_impl"):
+            self.guard(Guard("object", module, "_call_impl", runner, structural=True))
+        if self._has_own_settings(module):
+            raise Decline("was restored, or optimized with other settings")
         cls = type(module)
         if cls.__call__ is not nn.Module.__call__ or cls._call_impl is not nn.Module._call_impl:
             raise Decline("has its own `__call__`")
 
     def call_module(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         last, guards, called = self.graph._root.prev, len(self.guards), len(self._called)
-        copies, text = self.world.checkpoint(), self.unexplained_text
+        copies, texts = self.world.checkpoint(), self.unexplained_texts
         try:
             self._check_called_plainly(module)
             return self._inline(module, args, kwargs)
@@ -212,7 +230,7 @@ class Tracer:
         self.guards[guards:] = [guard for guard in self.guards[guards:] if guard.structural]
         del self._called[called:]
         self.world.roll_back(copies)
-        self.unexplained_text = text
+        self.unexplained_texts = texts
 
         node = self._node("call_module", "child", args, kwargs)
         node.meta.update(callee=module, left=f"it {reason}")

@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 _READABLE = {"shape", "ndim", "dtype", "device", "T", "mT", "is_cuda", "is_cpu", "requires_grad"}
 
 
+# What a value formats as: a character from Unicode's private area.
+PLACEHOLDER_TEXT = "\ue000"
+
+
 def unpack(sequence: Any, count: int) -> tuple[Any, ...]:
     items = tuple(sequence)
     require(len(items) == count, True)
@@ -40,7 +44,11 @@ class Value:
     def __getattr__(self, name: str) -> Any:
         if name in _READABLE:
             return self._tracer.record(getattr, (self, name))
-        if not callable(getattr(torch.Tensor, name, None)) or name.startswith("_"):
+        is_method = callable(getattr(torch.Tensor, name, None)) and name not in (
+            "values",
+            "indices",
+        )
+        if not is_method or name.startswith("_"):
             raise Decline(f"reads `.{name}` of a computed value")
         return lambda *args, **kwargs: self._tracer.record(name, (self, *args), kwargs)
 
@@ -57,7 +65,7 @@ class Value:
     def __iter__(self) -> Iterator["Value"]:
         count = bytecode.unpack_count(sys._getframe(1))
         if count is None:
-            raise Decline("loops over a computed value")
+            raise Decline("loops over or star-unpacks a tensor or its shape")
         node = self._tracer.record(unpack, (self, count))._node
         known = torch.Size if self._type is torch.Size else None
         items = Value(self._tracer, node, known, self._may_be_none)
@@ -70,8 +78,8 @@ class Value:
         self._tracer.record(operator.setitem, (self, index, value))
 
     def __format__(self, spec: str = "") -> str:
-        self._tracer.unexplained_text = True
-        return "?"
+        self._tracer.unexplained_texts += 1
+        return PLACEHOLDER_TEXT
 
     __str__ = __repr__ = __format__
 

@@ -11,7 +11,7 @@ from .precision import keep_narrow
 def rewrite(graph: Graph, options: Options) -> list[Group]:
     """Rewrites `graph` in place, and returns the groups that it now calls."""
     groups = fuse_groups(graph, options)
-    if options.dtype is not None:
+    if any(group.policy.dtype for group in groups):
         keep_narrow(graph)
     if options.channels_last:
         use_channels_last(graph)

@@ -219,10 +219,10 @@ def _start_group(node: Node, call: Call, options: Options) -> Group | None:
         if geometry is None:
             node.meta["left"] = "its stride, padding, dilation or groups is not a plain constant"
             return None
-    # A weight that is computed on each call would only be packed again.
-    prepack = options.weights_prepack and a["weight"].op in ("get_attr", "placeholder")
-    policy = Policy(options.dtype, prepack=prepack, auto_kernel=options.auto_kernel_selection)
-    return Group(geometry, policy)
+    # A weight that is computed or passed in would only be packed again.
+    policy = node.meta.get("policy") or options.policy()
+    stored = a["weight"].op == "get_attr" or a["weight"].meta.get("parameter", False)
+    return Group(geometry, replace(policy, prepack=policy.prepack and stored))
 
 
 def fuse_groups(graph: Graph, options: Options) -> list[Group]:

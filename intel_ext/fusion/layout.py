@@ -9,6 +9,7 @@ Stock's convolution is channels-last if its input or weight is. So each private 
 """
 
 from dataclasses import replace
+from typing import Any
 
 from torch.fx import Graph, Node
 
@@ -29,7 +30,8 @@ class _Analysis:
             call = self.calls[node]
             self.origin[node] = self.origin.get(call.input, node) if call and call.aliases else node
             inputs = node.all_input_nodes
-            if node.op != "get_attr" and (not inputs or any(n in self.varying for n in inputs)):
+            stored = node.op == "get_attr" or node.meta.get("parameter")
+            if not stored and (not inputs or any(n in self.varying for n in inputs)):
                 self.varying.add(node)
 
         self.restored: set[Node] = set()
@@ -96,49 +98,44 @@ def leading_residual(node: Node) -> Node | None:
     return None
 
 
-def _is_strided(value: object) -> bool:
-    return _C.is_plain_tensor(value) and not value.is_contiguous()  # type: ignore[attr-defined]
-
-
 def use_channels_last(graph: Graph) -> None:
     analysis = _Analysis(graph)
     sources: dict[Node, list[Node]] = {}
-    restores: dict[Node, list[Node]] = {}
-
-    def ask(question: object, value: Node, reader: Node) -> list[Node]:
-        """Asked at once, so that the tensor need not outlive its last reader."""
-        with graph.inserting_before(reader):
-            return [graph.call_function(question, (value,))]  # type: ignore[arg-type]
+    restores: dict[Node, tuple[Any, ...]] = {}
 
     for node in analysis.nodes:
         if node not in analysis.made_private:
             continue
+        leader = None
         if group := node.meta.get("group"):
             group.policy = replace(group.policy, channels_last=True)
             input, weight = node.args[:2]
             assert isinstance(input, Node) and isinstance(weight, Node)
-            if leader := leading_residual(node):
-                private = analysis.is_private(leader)
-                found = (
-                    sources[analysis.origin[leader]] if private else ask(_is_strided, leader, node)
-                )
+            leader = leading_residual(node)
+            if leader and analysis.is_private(leader):
+                found, leader = sources[analysis.origin[leader]], None
             elif group.geometry.axes == 1:
                 found = []
             elif analysis.is_private(input):
                 found = [*sources[analysis.origin[input]], weight]
             else:
-                found = [*ask(_C.looks_channels_last, input, node), weight]
+                # Asked at once, so that the input need not outlive its last reader.
+                with graph.inserting_before(node):
+                    found = [graph.call_function(_C.looks_channels_last, (input,)), weight]
         else:
             first = next(n for n in node.all_input_nodes if analysis.is_private(n))
             found = sources[analysis.origin[first]]
         sources[node] = found
         if node in analysis.restored:
-            restores[node] = found
+            restores[node] = (leader, *found)
 
-    for node, found in restores.items():
+    # Latest first, so that a leader which is restored too is replaced in these calls as well.
+    for node, arguments in reversed(restores.items()):
+        readers = list(node.users)
         with graph.inserting_after(node):
-            restored = graph.call_function(_C.restore_layout, (node, *found))
-        node.replace_all_uses_with(restored, lambda user, new=restored: user is not new)  # type: ignore[misc]
+            restored = graph.call_function(_C.restore_layout, (node, *arguments))
+        for reader in readers:
+            reader.replace_input_with(node, restored)
     for node in list(graph.nodes):
-        if node.target in (_C.looks_channels_last, _is_strided) and not node.users:
+        if node.target is _C.looks_channels_last and not node.users:
             graph.erase_node(node)

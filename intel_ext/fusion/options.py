@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
+from ..ops.fused_call import Policy
+
 
 @dataclass(frozen=True)
 class Options:
@@ -15,3 +17,9 @@ class Options:
     replace_dropout_with_identity: bool = True
     auto_kernel_selection: bool = True
     channels_last: bool = True
+    graph_mode: bool = False  # set on the outermost module only
+
+    def policy(self) -> Policy:
+        return Policy(
+            self.dtype, prepack=self.weights_prepack, auto_kernel=self.auto_kernel_selection
+        )

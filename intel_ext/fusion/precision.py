@@ -5,21 +5,15 @@ Without autocast, every other result has the dtype that stock gives it.
 
 from dataclasses import replace
 
+import torch
 from torch.fx import Graph, Node
 
 from .groups import OPERANDS
 from .vocabulary import Kind, describe
 
-_KEEP_DTYPE = {
-    Kind.ACTIVATION,
-    Kind.ADD,
-    Kind.MUL,
-    Kind.DROPOUT,
-    Kind.FOLLOWER,
-    Kind.VIEW,
-    Kind.PERMUTE,
-    Kind.NORM,
-}
+# Ops that lose no more than one rounding in low precision, and cannot overflow.
+_HARMLESS = {"max_pool2d", "avg_pool2d", "adaptive_avg_pool2d", "mean", "cat", "concat", "dropout"}
+_HARMLESS |= {"relu", "relu6", "leaky_relu", "gelu", "silu", "sigmoid", "hardsigmoid", "hardswish"}
 
 
 def _tolerates(user: Node, value: Node, narrow: set[Node]) -> bool:
@@ -31,11 +25,20 @@ def _tolerates(user: Node, value: Node, narrow: set[Node]) -> bool:
         return False
     if call.kind in (Kind.RANK, Kind.SHAPE):
         return True
-    # PReLU wants its input in its weight's dtype, and `view(dtype)` reinterprets bits.
-    refuses = call.name == "prelu" or (call.name == "view" and len(user.args) < 3)
-    if call.kind is Kind.NORM and call.input is not value:
-        return False
-    return (call.kind in _KEEP_DTYPE or call.name == "mean") and not refuses and user in narrow
+    if call.name == "mul":  # by a gate, as in squeeze-and-excite
+        harmless = any(map(_is_gate, user.all_input_nodes))
+    elif call.kind in (Kind.VIEW, Kind.PERMUTE):
+        harmless = not any(isinstance(arg, torch.dtype) for arg in user.args)  # `view(dtype)`
+    else:
+        harmless = call.name in _HARMLESS
+    return harmless and user in narrow
+
+
+def _is_gate(node: Node) -> bool:
+    if group := node.meta.get("group"):
+        return group.names[-1] in ("sigmoid", "hardsigmoid")
+    call = describe(node)
+    return call is not None and call.name in ("sigmoid", "hardsigmoid")
 
 
 def keep_narrow(graph: Graph) -> None:

@@ -204,6 +204,8 @@ def describe(node: Node) -> Call | None:
         if not (is_number(p) and 0 <= p <= 1 and (args["training"] is False or p == 0)):
             return None
         in_place = False
+    if spelling.name == "pad" and "circular" in (*node.args[2:], node.kwargs.get("mode")):
+        return None  # its result is channels-first whatever its input is
     if spelling.name == "max_pool2d" and len(node.args) > 6 and node.args[6]:
         return None
     return Call(spelling.kind, spelling.name, args, in_place)

@@ -62,6 +62,7 @@ class FusedCall:
         whole = _C.FusedCall(geometry, tail, policy)
         self._whole = whole.call
         self.route = whole.route
+        self.ran_in_steps = False  # for `explain`, which resets it
         self._layer_alone: _C.FusedCall | None = None
 
     def run(self, *tensors: Any) -> Any:
@@ -70,6 +71,7 @@ class FusedCall:
         return result if result is not None else self._run_in_steps(*tensors)
 
     def _run_in_steps(self, input: Any, weight: Any, bias: Any, *rest: Any) -> Any:
+        self.ran_in_steps = True
         if self._layer_alone is None:
             policy = replace(self.policy, narrow=False, channels_last=False)
             self._layer_alone = _C.FusedCall(self.geometry, Tail(), policy)

@@ -1,0 +1,54 @@
+// The C++ interface of libintel-ext-pt-cpu.so. docs/ops.md describes the arguments.
+//
+// A program that only runs TorchScript archives needs none of this: linking the library is enough.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#define INTEL_EXT_API __attribute__((visibility("default")))
+
+namespace intel_ext {
+
+// activation(norm(y) + before), then plus or times `after`. An undefined tensor is absent.
+struct Epilogue {
+  at::Tensor norm_mean = {};
+  at::Tensor norm_var = {};
+  at::Tensor norm_weight = {};
+  at::Tensor norm_bias = {};
+  double norm_eps = 1e-5;
+  at::Tensor before = {};
+  std::string activation = "none";
+  std::vector<double> activation_args = {};
+  at::Tensor slope = {};
+  at::Tensor after = {};
+  std::string after_op = "add";
+};
+
+struct Geometry {
+  std::vector<int64_t> stride = {1};
+  std::vector<int64_t> padding = {0};
+  std::vector<int64_t> dilation = {1};
+  bool transposed = false;
+  std::vector<int64_t> output_padding = {0};
+  int64_t groups = 1;
+  bool channels_last = false;
+};
+
+INTEL_EXT_API at::Tensor linear(const at::Tensor& input, const at::Tensor& weight,
+                                const at::Tensor& bias = {}, const Epilogue& epilogue = {},
+                                std::optional<at::ScalarType> dtype = {});
+
+INTEL_EXT_API at::Tensor convolution(const at::Tensor& input, const at::Tensor& weight,
+                                     const at::Tensor& bias = {}, const Geometry& geometry = {},
+                                     const Epilogue& epilogue = {},
+                                     std::optional<at::ScalarType> dtype = {});
+
+// Whether TorchScript graphs that are optimized from now on are fused. In a C++ program they are,
+// unless INTEL_EXT_JIT_FUSION is 0.
+INTEL_EXT_API void set_jit_fusion(bool enabled);
+
+}  // namespace intel_ext

@@ -1,0 +1,7 @@
+cmake_minimum_required(VERSION 3.18)
+project(classify LANGUAGES CXX)
+
+find_package(intel_ext_pt_cpu REQUIRED)
+
+add_executable(classify classify.cpp)
+target_link_libraries(classify PRIVATE intel_ext::pt_cpu)
