@@ -5,7 +5,7 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 export INTEL_EXT_DEVELOP := 1
 
-CXX_FILES = $(shell find csrc examples tests -name '*.cpp' -o -name '*.h')
+CXX_FILES = $(shell find benchmarks csrc examples tests -name '*.cpp' -o -name '*.h')
 
 .PHONY: build demo test bench docs lint format clean
 
@@ -19,6 +19,7 @@ test: build
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
 bench: build
+	$(BIN)/pip install --quiet -r benchmarks/requirements.txt
 	$(BIN)/python benchmarks/race.py
 
 docs: build

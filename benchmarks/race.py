@@ -1,10 +1,11 @@
-"""Races optimize() against stock eager mode and torch.compile with freezing.
+"""Races optimize() against stock PyTorch and against the other ways to run a model on a CPU.
 
 Each contender has its own process, and they take turns, so that a noisy machine slows them alike.
 A contender is named CONTENDER, or CONTENDER:ISA to run it under that INTEL_EXT_ISA.
 """
 
 import argparse
+import importlib.util
 import json
 import os
 import statistics
@@ -16,45 +17,58 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import results
 import torch
+from ceiling import Ceiling
+from contenders import CONTENDERS
 from workloads import WORKLOADS
 
+from intel_ext import _C
 from intel_ext.cli.info import cpu_name
 from intel_ext.difference import relative_difference
 
-# Idle OpenMP threads spin for a while, and would slow the next contender.
-PAUSE_SECONDS = 0.1
+HERE = Path(__file__).parent
+# Idle threads spin for a while, and would slow the next contender.
+PAUSE_SECONDS = 0.15
+# From stock fp32. Random weights amplify rounding far more than trained ones do.
+LARGEST_DIFFERENCE = {"float32": 2e-3, "bfloat16": 0.8}
 
 
 class Entrant:
-    def __init__(self, name: str, workload: str, dtype: str, threads: int, folder: Path) -> None:
+    def __init__(
+        self, name: str, files: Path, dtype: str, options: argparse.Namespace, folder: Path
+    ) -> None:
         self.name = name
+        self.dtype = dtype
         contender, _, isa = name.partition(":")
         output = folder / f"{name}-{dtype}.pt"
         # A new folder makes the compiler start from a cold cache.
         environment = {
             **os.environ,
-            "TORCHINDUCTOR_CACHE_DIR": str(folder / dtype),
+            "TORCHINDUCTOR_CACHE_DIR": str(folder / name / dtype),
             "TMPDIR": str(folder),
         }
         if isa:
             environment["INTEL_EXT_ISA"] = isa
-        script = Path(__file__).with_name("contenders.py")
+        python = options.ipex_python if contender == "ipex" else sys.executable
         self.process = subprocess.Popen(
-            [sys.executable, script, contender, workload, dtype, str(threads), output],
+            [python, HERE / "contenders.py", contender, files, dtype, str(options.threads), output],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
             env=environment,
         )
-        self.first_result = self._reply()
-        self.output = torch.load(output)
-        self.dtype = dtype
+        self.figures = self._reply()
+        difference = relative_difference(torch.load(output), torch.load(files / "call.pt")[1])
+        if not difference <= LARGEST_DIFFERENCE[dtype]:
+            raise SystemExit(f"{name} in {dtype} differs from stock by {difference:.1e}")
+        self.figures["difference"] = difference
         self.turns: list[float] = []
 
     def _reply(self) -> Any:
-        if not (line := self.process.stdout.readline()):
-            raise SystemExit(f"{self.name} failed; its error is above")
+        while not (line := self.process.stdout.readline()).startswith(("{", "[")):
+            if not line:
+                raise SystemExit(f"{self.name} failed; its error is above")
         return json.loads(line)
 
     def take_turn(self, seconds: float) -> None:
@@ -63,45 +77,72 @@ class Entrant:
         self.turns.append(statistics.median(self._reply()))
 
 
-def race(workload: str, options: argparse.Namespace) -> list[dict[str, Any]]:
+def prepared(workload: str, folder: Path) -> Path:
+    files = folder / torch.__version__ / workload
+    if not (files / "facts.json").exists():
+        print(f"{workload}: exporting", file=sys.stderr)
+        subprocess.run([sys.executable, HERE / "prepare.py", workload, files], check=True)
+    return files
+
+
+def race(workload: str, options: argparse.Namespace, ceiling: Ceiling) -> list[dict[str, Any]]:
+    files = prepared(workload, options.folder)
+    ceilings: dict[str, list[float]] = {dtype: [] for dtype in options.dtypes}
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         entrants = []
         for dtype in options.dtypes:
             for name in options.contenders:
-                print(f"{workload} {dtype}: starting {name}", file=sys.stderr)
-                entrants.append(Entrant(name, workload, dtype, options.threads, folder))
-                stack.enter_context(entrants[-1].process)
+                if (name, dtype) != ("onnxruntime", "bfloat16"):  # it has no bf16 on x86
+                    print(f"{workload} {dtype}: starting {name}", file=sys.stderr)
+                    entrants.append(Entrant(name, files, dtype, options, folder))
+                    stack.enter_context(entrants[-1].process)
         for _ in range(options.rounds):
             for entrant in entrants:
                 entrant.take_turn(options.seconds)
+            time.sleep(PAUSE_SECONDS)
+            for dtype, found in ceilings.items():
+                found.append(ceiling.measure(dtype, options.threads))
 
+    operations = json.loads((files / "facts.json").read_text())["operations"]
     rows = []
     for entrant in entrants:
-        peers = [e for e in entrants if e.dtype == entrant.dtype]
-        ours = next((e for e in peers if e.name.startswith("intel_ext")), peers[0])
-        ratios = [a / b for a, b in zip(entrant.turns, ours.turns, strict=True)]
+        first = next(e for e in entrants if e.dtype == entrant.dtype)
+        ratios = [a / b for a, b in zip(entrant.turns, first.turns, strict=True)]
         low, middle, high = statistics.quantiles(ratios, n=4, method="inclusive")
+        seconds = statistics.median(entrant.turns)
+        rate = statistics.median(ceilings[entrant.dtype])
         rows.append(
             {
                 "workload": workload,
                 "dtype": entrant.dtype,
                 "contender": entrant.name,
-                "milliseconds": statistics.median(entrant.turns) * 1e3,
-                "times_ours": middle,
-                "times_ours_quartiles": [low, high],
-                "first_result_seconds": entrant.first_result,
-                "difference": relative_difference(entrant.output, entrants[0].output),
+                "milliseconds": seconds * 1e3,
+                "ratio": middle,
+                "ratio_quartiles": [low, high],
+                "ceiling_gflops": rate / 1e9,
+                "share_of_ceiling": operations / seconds / rate,
+                **entrant.figures,
             }
         )
     return rows
+
+
+def installed(ipex_python: str | None) -> list[str]:
+    names = ["intel_ext", "eager", "inductor", "onnxruntime", "openvino", "zentorch"]
+    found = [name for name in names if importlib.util.find_spec(CONTENDERS[name][1])]
+    return found + ["ipex"] * (ipex_python is not None)
 
 
 def main() -> None:
     native_bf16 = torch.cpu.get_capabilities().get("avx512_bf16", False)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--contenders", nargs="+", default=["eager", "inductor", "intel_ext"])
+    parser.add_argument(
+        "--contenders",
+        nargs="+",
+        help=f"of {', '.join(CONTENDERS)}; ratios are to the first (default: those installed)",
+    )
     parser.add_argument(
         "--dtypes",
         nargs="+",
@@ -110,26 +151,27 @@ def main() -> None:
     )
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--rounds", type=int, default=9, help="turns for each; at least 2")
-    parser.add_argument("--seconds", type=float, default=0.3, help="of each turn")
-    parser.add_argument("--json", type=Path, help="also write the results to this file")
+    parser.add_argument("--seconds", type=float, default=0.4, help="of each turn")
+    parser.add_argument("--ipex-python", help="the Python of an environment that has IPEX")
+    parser.add_argument(
+        "--folder",
+        type=Path,
+        default=HERE.parent / "build/race",
+        help="for the exported models, race.json and race.svg",
+    )
     options = parser.parse_args()
+    options.contenders = options.contenders or installed(options.ipex_python)
+    for name in options.contenders:
+        if name.partition(":")[0] not in CONTENDERS or (name == "ipex" and not options.ipex_python):
+            parser.error(f"'{name}' is no contender, or needs --ipex-python")
 
-    print(f"{cpu_name()}, {options.threads} threads, torch {torch.__version__}")
-    print("Differences are from the first contender in the first dtype.\n")
-    print("| workload | dtype | contender | ms | times ours (quartiles) | first, s | difference |")
-    print("|---|---|---|---|---|---|---|")
-    results = []
+    machine = f"{cpu_name()}, {_C.active_target()}, {options.threads} threads"
+    record: dict[str, Any] = {"machine": machine, "torch": torch.__version__, "rows": []}
+    ceiling = Ceiling()
     for workload in options.workloads:
-        for row in race(workload, options):
-            results.append(row)
-            print(
-                "| {workload} | {dtype} | {contender} | {milliseconds:.1f} | {times_ours:.2f} "
-                "({times_ours_quartiles[0]:.2f} to {times_ours_quartiles[1]:.2f}) "
-                "| {first_result_seconds:.2f} | {difference:.0e} |".format(**row),
-                flush=True,
-            )
-    if options.json:
-        options.json.write_text(json.dumps({"cpu": cpu_name(), "results": results}, indent=2))
+        record["rows"] += race(workload, options, ceiling)
+        (options.folder / "race.json").write_text(json.dumps(record, indent=2))
+    results.show(record, options.folder / "race.svg")
 
 
 if __name__ == "__main__":

@@ -22,6 +22,12 @@ def _image_model(name: str, batch: int) -> Workload:
     return model, torch.randn(batch, 3, 224, 224)
 
 
+def _vision_transformer() -> Workload:
+    import timm  # torchvision's untrained ViT has a head of zeros
+
+    return timm.create_model("vit_base_patch16_224"), torch.randn(1, 3, 224, 224)
+
+
 class _HiddenStates(nn.Module):
     def __init__(self, encoder: nn.Module) -> None:
         super().__init__()
@@ -41,8 +47,15 @@ def _bert(tokens: int, **sizes: int) -> Workload:
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "resnet50-b1": partial(_image_model, "resnet50", 1),
     "resnet50-b16": partial(_image_model, "resnet50", 16),
+    "resnet18-b1": partial(_image_model, "resnet18", 1),
     "mobilenet_v3_large-b1": partial(_image_model, "mobilenet_v3_large", 1),
+    "efficientnet_b0-b1": partial(_image_model, "efficientnet_b0", 1),
+    "vit-b16-b1": _vision_transformer,
     "bert-base-128": partial(_bert, 128),
+    "bert-base-512": partial(_bert, 512),
+    "minilm-l6-32": partial(
+        _bert, 32, hidden_size=384, num_hidden_layers=6, intermediate_size=1536
+    ),
 }
 
 

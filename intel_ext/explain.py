@@ -23,6 +23,7 @@ _TAILS: tuple[type, ...] = (
     nn.modules.batchnorm._BatchNorm,
     *(t for t in _ACTIVATIONS if issubclass(t, nn.Module)),
 )
+_OVERRIDDEN = (nn.LayerNorm, nn.MaxPool2d, nn.AdaptiveAvgPool2d, nn.MultiheadAttention)
 _DO_NOTHING_IN_EVAL = (nn.Identity, nn.modules.dropout._DropoutNd)
 
 
@@ -43,12 +44,9 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
         with context.observed(observer):
             return rehearse(model, inputs, keywords, times.append), times[0]
 
-    def stock(module: nn.Module, plan: Plan | None) -> None:
-        return None
-
     # The first call of each traces, packs and warms the caches.
-    timed_call(stock)
-    expected, stock_seconds = timed_call(stock)
+    timed_call(context.run_as_stock)
+    expected, stock_seconds = timed_call(context.run_as_stock)
     rehearse(model, inputs, keywords)
     actual, seconds = timed_call(survey.observe)
     return survey.report(
@@ -159,6 +157,8 @@ class _Survey:
             return "it uses batch statistics; call model.eval() for inference"
         if isinstance(module, _TAILS):
             return "it does not directly follow a convolution or linear layer in a traced block"
+        if isinstance(module, _OVERRIDDEN):
+            return "it joins no group; with aten_overrides, its usual inputs run on our kernels"
         return "there is no kernel for this kind of layer"
 
     def report(self, **measured: Any) -> Report:

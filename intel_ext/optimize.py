@@ -78,6 +78,9 @@ def optimize(model: Any, *args: Any, **kwargs: Any) -> Any:
         replace_dropout_with_identity: skip dropout that drops nothing.
         auto_kernel_selection: use torch's kernels for the layers that they run faster.
         channels_last: keep activations channels-last between convolutions.
+        winograd: compute 3x3 convolutions by Winograd's algorithm where that is faster.
+        aten_overrides: run attention, matrix products, LayerNorm and pooling on our kernels too,
+            during this model's calls.
         graph_mode: capture whole graphs with `torch.compile`, rather than block by block.
         sample_input: a tensor, a tuple of arguments or a dict of keywords. The model is run on it
             once, so that the first real call is as fast as the rest.
@@ -108,6 +111,8 @@ def _optimize(
     replace_dropout_with_identity: bool | None = None,
     auto_kernel_selection: bool | None = None,
     channels_last: bool | None = None,
+    winograd: bool | None = None,
+    aten_overrides: bool | None = None,
     graph_mode: bool | None = None,
     sample_input: Any = None,
 ) -> Any:
@@ -132,6 +137,8 @@ def _optimize(
         replace_dropout_with_identity=replace_dropout_with_identity,
         auto_kernel_selection=auto_kernel_selection,
         channels_last=channels_last,
+        winograd=winograd,
+        aten_overrides=aten_overrides,
         graph_mode=False if graph_mode is None else graph_mode,
     )
     if optimizer is not None:
@@ -153,6 +160,7 @@ vars(optimize)["__signature__"] = _SIGNATURE
 def restore(model: Model) -> Model:
     """Undoes `optimize` in place, frees the packed weights, and returns `model`."""
     check_model("restore", model)
+    _C.trim_result_memory()
     for module in model.modules():
         runner.uninstall(module)
         program.uninstall(module)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import ACTIVATIONS, DTYPES, assert_close, rms_error
-from strategies import convolution_calls, linear_calls, tensor
+from strategies import convolution_calls, linear_calls, tails, tensor
 
 from intel_ext import _C
 
@@ -47,6 +47,27 @@ def test_linear_matches_stock(target, threads, call, count):
 def test_convolution_matches_stock(target, threads, call, count):
     threads(count)
     check("convolution", call)
+
+
+@settings(max_examples=80)
+@given(data=st.data(), dtype=st.sampled_from(DTYPES), at_end=st.booleans())
+def test_the_usual_depthwise_convolutions_match_stock(target, data, dtype, at_end):
+    def pick(*values):
+        return data.draw(st.sampled_from(values))
+
+    kernel, stride = [pick(1, 3, 5, 7), pick(3, 5, 7)], [pick(1, 2, 3), pick(1, 2)]
+    padding = [pick(0, k // 2, k // 2, k + 1) for k in kernel]
+    channels = pick(8, 16, 24, 72, 96)
+    sides = [k + data.draw(st.integers(0, 20)) for k in kernel]
+    x = tensor([pick(1, 2), channels, *sides], pick("channels_last", "sliced_channels_last"), dtype)
+    call = {"input": x, "weight": tensor([channels, 1, *kernel], dtype=dtype, scale=0.3)}
+    call.update(stride=stride, padding=padding, groups=channels)
+    shape = ops.convolution(**call).shape
+    quick = {"activation": pick("none", "relu", "relu6", "hardswish")}
+    if pick(False, True):
+        quick["before"] = tensor(shape, "channels_last", dtype)
+    check("convolution", call | pick(quick, data.draw(tails(shape, 1))))
+    check("convolution", call | quick | {"input": fenced(x, at_end)})
 
 
 @settings(max_examples=150)

@@ -104,6 +104,11 @@ def test_other_families_give_stock_answers(name):
     assert runs_our_kernels(optimized, x)
 
 
+def test_stochastic_depth_does_not_part_a_layer_from_its_residual():
+    report = intel_ext.explain(intel_ext.optimize(torchvision.models.efficientnet_b0().eval()))
+    assert [g.steps for g in report.fused].count(("conv2d", "batch_norm", "add")) == 9
+
+
 def test_a_norm_with_its_own_activation_is_fused():
     report = intel_ext.explain(intel_ext.optimize(timm.create_model("efficientnet_b0").eval()))
     assert report.fused[0].steps == ("conv2d", "batch_norm", "silu")

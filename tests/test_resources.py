@@ -115,6 +115,35 @@ print(megabytes() - before)
     assert float(python(MEASURE + script)) < 4
 
 
+def test_results_keep_their_memory_to_themselves():
+    sizes = torch.randint(1, 3000, (400,)).tolist()
+    kept = {}
+    for index, rows in enumerate(sizes):
+        kept[index] = torch.ops.intel_ext.linear(
+            torch.full((rows, 1), index + 0.0), torch.ones(50, 1)
+        )
+        kept.pop(sizes[index - 1] % (index + 1), None)
+    _C.trim_result_memory()
+    assert all((result == index).all() for index, result in kept.items())
+    assert kept[max(kept)].resize_(10**6)[0] == max(kept)
+
+
+def test_the_memory_of_results_is_bounded_and_restore_frees_it():
+    script = """
+model = intel_ext.optimize(nn.Linear(1, 1000))
+model(torch.ones(100, 1))
+before = megabytes()
+results = [model(torch.ones(10000, 1)) for _ in range(20)]
+del results
+kept = megabytes()
+intel_ext.restore(model)
+print(kept - before, megabytes() - before)
+"""
+    kept, restored = map(float, python(MEASURE + script).split())
+    assert kept < 550
+    assert restored < 8
+
+
 def test_packed_weights_are_freed_with_their_model():
     script = """
 def run():

@@ -104,7 +104,8 @@ struct Convolution {
   Axis height;
   Axis width;
   Filter filter;
-  const void* packed;  // from `Kernels::pack`
+  const void* packed;     // from `Kernels::pack`
+  bool winograd = false;  // may be used
 };
 
 // input [rows, inputs] times the transpose of weight [outputs, inputs], which is read in place.
@@ -115,6 +116,80 @@ struct Linear {
   int64_t inputs;
   int64_t outputs;
   Dtype compute;
+};
+
+// One of a product's operands: a batch of matrices, with adjacent rows or adjacent columns.
+struct Matrices {
+  const void* data;
+  int64_t batch_stride;
+  int64_t row_stride;
+  int64_t column_stride;
+};
+
+// left [batch, rows, inner] times right [batch, inner, columns]. The epilogue sees batch * rows
+// rows.
+struct Product {
+  Matrices left;
+  Matrices right;
+  Dtype dtype;
+  int64_t batch;
+  int64_t rows;
+  int64_t inner;
+  int64_t columns;
+};
+
+// A tensor of [batch, head, token, feature].
+struct Heads {
+  const void* data = nullptr;
+  Dtype dtype = Dtype::f32;
+  int64_t batch_stride = 0;
+  int64_t head_stride = 0;
+  int64_t token_stride = 0;  // features are adjacent
+};
+
+// softmax(scale * query key^T + mask) value.
+struct Attention {
+  Heads query;
+  Heads key;
+  Heads value;
+  Heads mask;  // optional; its features are the keys
+  int64_t batch;
+  int64_t heads;
+  int64_t key_heads;  // divides `heads`
+  int64_t queries;
+  int64_t keys;
+  int64_t features;
+  float scale;
+  bool causal;      // query i sees keys 0 to i
+  Heads out;        // which is written to, in the query's dtype
+  float* log_sums;  // [batch, query, head]: the logarithm of each softmax's denominator
+};
+
+// Dense channels-last images. Positions outside the input are left out.
+struct Pooling {
+  const void* input;
+  void* out;
+  Dtype dtype;
+  int64_t batch;
+  int64_t channels;
+  Axis height;
+  Axis width;
+  const void* factors = nullptr;  // for `gate`: [batch, channel]
+};
+
+// Dense rows. `weight` and `bias` may be null.
+struct LayerNorm {
+  const void* input;
+  void* out;
+  Dtype dtype;
+  const void* weight;
+  const void* bias;
+  void* mean;
+  void* inverse_deviation;
+  Dtype parameter_dtype;  // of the last four
+  int64_t rows;
+  int64_t columns;
+  float epsilon;
 };
 
 // Eval BatchNorm in fp32. `weight` and `bias` may be null.
@@ -145,6 +220,15 @@ struct Kernels {
   void (*pack)(const Filter&, const PlainWeight&, void* packed, const Threads&);
   void (*convolution)(const Convolution&, const Epilogue&, const Threads&);
   void (*linear)(const Linear&, const Epilogue&, const Threads&);
+  void (*product)(const Product&, const Epilogue&, const Threads&);
+  // Returns whether every result is finite.
+  bool (*attention)(const Attention&, const Threads&);
+  void (*max_pool)(const Pooling&, const Threads&);
+  // Over each whole image.
+  void (*mean_pool)(const Pooling&, const Threads&);
+  // Multiplies each image by its own factor for each channel.
+  void (*gate)(const Pooling&, const Threads&);
+  void (*layer_norm)(const LayerNorm&, const Threads&);
   // The epilogue alone, on sums that another library made. `sums` may be the epilogue's output.
   void (*epilogue)(const Rows& sums, int64_t rows, int64_t columns, const Epilogue&,
                    const Threads&);

@@ -1,5 +1,6 @@
 #include "cpu/runtime.h"
 
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -41,9 +42,12 @@ char* scratch(int64_t bytes) {
   Scratch& s = thread_scratch;
   if (bytes > s.bytes) {
     s = {};
-    bytes = (bytes + kCacheLine - 1) / kCacheLine * kCacheLine;
-    s.memory.reset(static_cast<char*>(std::aligned_alloc(kCacheLine, bytes)));
+    // Scattered small pages fall unevenly on L2's sets, and a block that should fit does not.
+    const int64_t unit = bytes > l2_bytes() / 8 ? kHugePage : kCacheLine;
+    bytes = (bytes + unit - 1) / unit * unit;
+    s.memory.reset(static_cast<char*>(std::aligned_alloc(unit, bytes)));
     if (!s.memory) throw std::bad_alloc();
+    if (unit == kHugePage) madvise(s.memory.get(), bytes, MADV_HUGEPAGE);
     s.bytes = bytes;
   }
   return s.memory.get();

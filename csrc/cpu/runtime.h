@@ -11,6 +11,7 @@
 namespace intel_ext::cpu {
 
 inline constexpr int64_t kCacheLine = 64;
+inline constexpr int64_t kHugePage = 2 << 20;
 
 // Of one core.
 int64_t l2_bytes();

@@ -70,6 +70,7 @@ class Chain {
     const Options& options = context_.options;
     arguments_["prepack"] = IValue(options.weights_prepack);
     arguments_["auto_kernel"] = IValue(options.auto_kernel_selection);
+    arguments_["winograd"] = IValue(options.winograd);
     if (options.dtype) arguments_["dtype"] = IValue(*options.dtype);
     // Otherwise the op's own promotion is stock's, also after a later `.to()` or under autocast.
     if (options.dtype) arguments_["out_dtype"] = IValue(weight_.scalar_type());

@@ -9,10 +9,23 @@
 #include <cstdlib>
 
 #include "jit/rewrites.h"
+#include "overrides/overrides.h"
 
 namespace intel_ext {
 namespace jit {
 namespace {
+
+// Hands the readers of `node`'s result to a new node before it, if its op has a namesake.
+bool use_namesake(Node* node) {
+  const c10::FunctionSchema* schema = node->kind().is_aten() ? node->maybeSchema() : nullptr;
+  if (!schema || !overrides::has_namesake(schema->operator_name())) return false;
+  const std::string name = std::string("intel_ext::") + node->kind().toUnqualString();
+  Node* ours = node->owningGraph()->create(c10::Symbol::fromQualString(name), node->inputs());
+  ours->insertBefore(node)->copyMetadata(node);
+  ours->output()->setType(node->output()->type());
+  node->output()->replaceAllUsesWith(ours->output());
+  return true;
+}
 
 void fuse(Block* block, const Context& context) {
   for (Node* node : block->nodes()) {
@@ -20,6 +33,10 @@ void fuse(Block* block, const Context& context) {
   }
   const std::vector<Group> groups = fuse_groups(block, context);
   if (!groups.empty()) choose_layouts(block, groups, context);
+  if (!context.options.aten_overrides) return;
+  for (auto it = block->nodes().begin(); it != block->nodes().end(); ++it) {
+    if (use_namesake(*it)) it.destroyCurrent();
+  }
 }
 
 bool environment_allows_fusion() {

@@ -15,6 +15,8 @@ struct Options {
   bool weights_prepack = true;
   bool auto_kernel_selection = true;
   bool channels_last = true;
+  bool winograd = true;
+  bool aten_overrides = true;
 };
 
 // A module that shares `module`'s tensors, with every method fused. It need not be frozen.

@@ -53,6 +53,7 @@ struct Policy {
   std::optional<at::ScalarType> out_dtype;
   bool prepack = true;
   bool auto_kernel = true;
+  bool winograd = true;
 };
 
 struct Layer {
@@ -61,7 +62,7 @@ struct Layer {
   Policy policy;
 
   at::ScalarType compute_dtype() const {
-    return policy.dtype.value_or(operands.weight.scalar_type());
+    return policy.dtype ? *policy.dtype : operands.weight.scalar_type();
   }
 
   at::ScalarType result_dtype() const {

@@ -5,6 +5,7 @@
 #include "ops/bound_epilogue.h"
 #include "ops/host.h"
 #include "ops/layout.h"
+#include "ops/memory.h"
 #include "ops/onednn.h"
 #include "ops/route.h"
 #include "ops/twins.h"
@@ -21,7 +22,7 @@ at::Tensor packed_weight(const Layer& layer, const cpu::Filter& filter) {
   return prepared_weight(weight, form, layer.policy.prepack, [&] {
     const bool channels_last = !weight.is_contiguous() && is_dense_channels_last(weight);
     const at::Tensor dense = channels_last ? weight : weight.contiguous();
-    at::Tensor packed = empty_result({k.packed_bytes(filter)}, at::kByte);
+    at::Tensor packed = empty_bytes(k.packed_bytes(filter));
     k.pack(filter, {dense.const_data_ptr(), dtype_of(dense), channels_last},
            packed.mutable_data_ptr(), threads());
     return packed;
@@ -65,13 +66,19 @@ at::Tensor our_linear(const Layer& layer, const at::Tensor& rows, at::IntArrayRe
     const cpu::Filter filter = {1, inputs, outputs, 1, compute};
     const at::Tensor packed = packed_weight(layer, filter);
     const cpu::Axis tokens = {rows.size(0), rows.size(0), 1, 1, 0, 1, rows.stride(0)};
-    kernels().convolution(
-        {rows.const_data_ptr(), dtype_of(rows), 1, 0, {}, tokens, filter, packed.const_data_ptr()},
-        epilogue.get(), threads());
+    launch({cpu::Convolution{rows.const_data_ptr(),
+                             dtype_of(rows),
+                             1,
+                             0,
+                             {},
+                             tokens,
+                             filter,
+                             packed.const_data_ptr()},
+            epilogue.get()});
   } else {
     const at::Tensor plain = as_rows(weight);
-    kernels().linear({rows_of(rows), rows_of(plain), rows.size(0), inputs, outputs, compute},
-                     epilogue.get(), threads());
+    launch({cpu::Linear{rows_of(rows), rows_of(plain), rows.size(0), inputs, outputs, compute},
+            epilogue.get()});
   }
   return out;
 }
@@ -96,9 +103,9 @@ at::Tensor our_convolution(const Layer& layer, const at::Tensor& given_input, in
                               std::max(width.stride, width.dilation) > cpu::kFarApart};
   const at::Tensor packed = packed_weight(layer, filter);
   at::Tensor out = empty_channels_last(sizes, layer.result_dtype());
-  kernels().convolution({input.const_data_ptr(), dtype_of(input), sizes[0], input.stride(0), height,
-                         width, filter, packed.const_data_ptr()},
-                        BoundEpilogue(kConvolution, layer, out, 1).get(), threads());
+  launch({cpu::Convolution{input.const_data_ptr(), dtype_of(input), sizes[0], input.stride(0),
+                           height, width, filter, packed.const_data_ptr(), layer.policy.winograd},
+          BoundEpilogue(kConvolution, layer, out, 1).get()});
   return out;
 }
 

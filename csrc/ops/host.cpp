@@ -2,7 +2,6 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
-#include <c10/util/strides.h>
 
 #if AT_PARALLEL_OPENMP && !defined(_OPENMP)
 #error "at::parallel_for silently runs on one thread unless this file is compiled with OpenMP"
@@ -32,14 +31,6 @@ bool has_kernels(const char* op, const Layer& layer) {
     TORCH_CHECK(is_within_storage(t), op, ": '", name, "' needs more bytes than its storage has");
   });
   return covered;
-}
-
-at::Tensor empty_result(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype) {
-  return at::detail::empty_strided_cpu(sizes, strides, dtype);
-}
-
-at::Tensor empty_result(at::IntArrayRef sizes, at::ScalarType dtype) {
-  return empty_result(sizes, c10::contiguous_strides(sizes), dtype);
 }
 
 }  // namespace intel_ext::ops

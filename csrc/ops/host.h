@@ -1,4 +1,4 @@
-// What the CPU kernels need from torch: its threads, its dtypes and memory for results.
+// What the CPU kernels need from torch: its threads and its dtypes.
 #pragma once
 
 #include "cpu/isa.h"
@@ -14,7 +14,7 @@ inline bool has_kernels(at::ScalarType dtype) {
   return dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf;
 }
 
-bool is_within_storage(const at::Tensor& tensor);
+INTEL_EXT_API bool is_within_storage(const at::Tensor& tensor);
 
 // Whether the kernels can take every tensor and dtype of this layer. Throws if a tensor reaches
 // past the end of its storage.
@@ -26,8 +26,5 @@ inline cpu::Dtype dtype_of(at::ScalarType dtype) {
                                   : cpu::Dtype::f16;
 }
 inline cpu::Dtype dtype_of(const at::Tensor& tensor) { return dtype_of(tensor.scalar_type()); }
-
-at::Tensor empty_result(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype);
-at::Tensor empty_result(at::IntArrayRef sizes, at::ScalarType dtype);
 
 }  // namespace intel_ext::ops

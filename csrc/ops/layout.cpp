@@ -8,6 +8,8 @@
 
 #include "ops/checks.h"
 #include "ops/host.h"
+#include "ops/memory.h"
+#include "ops/steps.h"
 
 namespace intel_ext::ops {
 namespace {
@@ -25,9 +27,8 @@ at::DimVector channels_last_strides(at::IntArrayRef sizes) {
 }
 
 at::Tensor transposed(const at::Tensor& from, at::Tensor to, int64_t rows, int64_t columns) {
-  kernels().transpose(
-      {from.const_data_ptr(), to.mutable_data_ptr(), dtype_of(from), from.size(0), rows, columns},
-      threads());
+  launch({cpu::Transposition{from.const_data_ptr(), to.mutable_data_ptr(), dtype_of(from),
+                             from.size(0), rows, columns}});
   return to;
 }
 

@@ -19,7 +19,7 @@
   "Tensor? norm_bias=None, float norm_eps=1e-05, Tensor? before=None, "       \
   "str activation=\"none\", float[] activation_args=[], Tensor? slope=None, " \
   "Tensor? after=None, str after_op=\"add\", ScalarType? dtype=None, "        \
-  "ScalarType? out_dtype=None, bool prepack=True, bool auto_kernel=True"
+  "ScalarType? out_dtype=None, bool prepack=True, bool auto_kernel=True, bool winograd=True"
 
 namespace intel_ext::ops {
 namespace {
@@ -32,7 +32,7 @@ template <class... Middle>
 using Signature = at::Tensor(const at::Tensor&, const at::Tensor&, Optional, Middle..., Optional,
                              Optional, Optional, Optional, double, Optional, std::string_view,
                              at::ArrayRef<double>, Optional, Optional, std::string_view,
-                             OptionalDtype, OptionalDtype, bool, bool);
+                             OptionalDtype, OptionalDtype, bool, bool, bool);
 
 // Calls `f` with the arguments in schema order.
 template <class F, class... Middle>
@@ -40,7 +40,7 @@ at::Tensor spread_layer(const F& f, const Layer& layer, Middle... middle) {
   const auto& [o, e, p] = layer;
   return f(o.input, o.weight, o.bias, middle..., e.norm_mean, e.norm_var, e.norm_weight,
            e.norm_bias, e.norm_eps, e.before, e.activation, e.activation_args, e.slope, e.after,
-           e.after_op, p.dtype, p.out_dtype, p.prepack, p.auto_kernel);
+           e.after_op, p.dtype, p.out_dtype, p.prepack, p.auto_kernel, p.winograd);
 }
 
 struct LinearCall {

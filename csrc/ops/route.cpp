@@ -5,6 +5,7 @@
 
 #include "ops/host.h"
 #include "ops/onednn.h"
+#include "ops/steps.h"
 
 namespace intel_ext::ops {
 namespace {
@@ -39,6 +40,10 @@ Route linear_route(const Layer& layer) {
   return choose(layer, true, has_amx(layer.compute_dtype()));
 }
 
+bool takes_products(at::ScalarType dtype) {
+  return linear_route({{}, {}, {dtype, {}}}) == Route::ours;
+}
+
 // Rates are GFLOP/s of 3x3 layers on two Zen 4 cores, ours against oneDNN's, from
 // benchmarks/layers.py.
 Route convolution_route(const Layer& layer, const Geometry& g) {
@@ -66,6 +71,9 @@ bool packs_linear_weight(const at::Tensor& weight, at::ScalarType compute) {
          std::min(weight.size(0), weight.size(1)) < 256;
 }
 
-void force_route(std::optional<Route> route) { forced.store(route); }
+void force_route(std::optional<Route> route) {
+  forced.store(route);
+  note_change();
+}
 
 }  // namespace intel_ext::ops

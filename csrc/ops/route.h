@@ -15,6 +15,9 @@ enum class Route {
 INTEL_EXT_API Route linear_route(const Layer& layer);
 INTEL_EXT_API Route convolution_route(const Layer& layer, const Geometry& geometry);
 
+// Whether our kernels should take the matrix products of stock ops in this dtype.
+bool takes_products(at::ScalarType dtype);
+
 // Whether our linear kernel is better off with a packed copy than with the weight where it lies.
 INTEL_EXT_API bool packs_linear_weight(const at::Tensor& weight, at::ScalarType compute);
 

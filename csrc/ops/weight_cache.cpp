@@ -7,6 +7,8 @@
 #include <unordered_map>
 #include <vector>
 
+#include "ops/steps.h"
+
 namespace intel_ext::ops {
 namespace {
 
@@ -60,6 +62,7 @@ void free_watched(void* data) {
   std::unique_lock lock(cache().mutex);
   const auto entry = cache().records.extract(data);
   lock.unlock();
+  note_change();
   entry.mapped().deleter(data);
 }
 
@@ -70,6 +73,7 @@ void note_write(c10::StorageImpl* storage) {
   if (found == cache().records.end()) return;
   found->second.copies.clear();
   found->second.epoch = 0;
+  note_change();
 }
 
 // Other memory has owners that may write to it unseen, and no deleter that we could stand in for.
@@ -130,17 +134,23 @@ bool has_cpu_storage(const at::Tensor& weight) { return weight.is_cpu() && weigh
 
 at::Tensor prepared_weight(const at::Tensor& weight, const Form& form, bool keep,
                            c10::function_ref<at::Tensor()> make) {
-  if (!keep) return make();
+  if (!keep || !can_be_watched(weight)) {
+    if (witness()) witness()->saw_other_work();
+    return make();
+  }
   c10::StorageImpl& storage = storage_of(weight);
   const View view(weight);
   {
     const std::lock_guard lock(cache().mutex);
     if (const Record* record = armed_record(storage)) {
       for (const Copy& copy : record->copies) {
-        if (copy.form == form && copy.view == view) return copy.tensor;
+        if (copy.form != form || copy.view != view) continue;
+        if (witness()) witness()->saw_kept_copy(weight, copy.tensor);
+        return copy.tensor;
       }
     }
   }
+  note_change();
   // Armed first, so that a write while the copy is made is noticed too.
   const uint64_t epoch = arm(storage);
   at::Tensor made = make();

@@ -2,10 +2,9 @@
 //
 // We watch a weight through its storage's materializer hook, which torch calls on any mutable
 // access, through `.data` too. So weights must be read here through `const_data_ptr`. Version
-// counters miss
-// `.data` and fused optimizers. Copy-on-write, which uses the same hook, breaks when a storage is
-// resized, and frees memory under a reader when two threads race.
-// A weight has at most one copy, which is freed with its storage.
+// counters miss `.data` and fused optimizers. Copy-on-write, which uses the same hook, breaks when
+// a storage is resized, and frees memory under a reader when two threads race. A weight has at most
+// one copy, which is freed with its storage.
 #pragma once
 
 #include <c10/util/FunctionRef.h>

@@ -46,7 +46,8 @@ class FusedCall {
         narrow_(policy.attr("narrow").cast<bool>()),
         channels_last_(policy.attr("channels_last").cast<bool>()),
         prepack_(policy.attr("prepack").cast<bool>()),
-        auto_kernel_(policy.attr("auto_kernel").cast<bool>()) {
+        auto_kernel_(policy.attr("auto_kernel").cast<bool>()),
+        winograd_(policy.attr("winograd").cast<bool>()) {
     if (!is_convolution_) return;
     axes_ = geometry.attr("axes").cast<int64_t>();
     stride_ = integers(geometry.attr("stride"));
@@ -132,7 +133,7 @@ class FusedCall {
     layer.policy = {autocast  ? autocast
                     : lowered ? dtype_
                               : std::nullopt,
-                    out, prepack_, auto_kernel_};
+                    out, prepack_, auto_kernel_, winograd_};
   }
 
   // The geometry refers to `padding`.
@@ -191,7 +192,7 @@ class FusedCall {
   Order before_order_, after_order_;
 
   std::optional<at::ScalarType> dtype_;
-  bool narrow_, channels_last_, prepack_, auto_kernel_;
+  bool narrow_, channels_last_, prepack_, auto_kernel_, winograd_;
 };
 
 bool looks_channels_last(py::handle value) {

@@ -30,13 +30,14 @@ bool matches(PyObject* value, PyObject* expected) {
          PyObject_RichCompareBool(value, expected, Py_EQ) == 1;
 }
 
-// `entries` is (key, expected, key, expected, ...).
-bool entries_hold(PyObject* dict, PyObject* entries) {
+// `entries` is (key, expected, key, expected, ...). Calls `note` for each dict that it looks into.
+template <class Note>
+bool entries_hold(PyObject* dict, PyObject* entries, const Note& note) {
   for (Py_ssize_t i = 0; i + 1 < PyTuple_GET_SIZE(entries); i += 2) {
-    if (!matches(PyDict_GetItem(dict, PyTuple_GET_ITEM(entries, i)),
-                 PyTuple_GET_ITEM(entries, i + 1))) {
-      return false;
-    }
+    PyObject* value = PyDict_GetItem(dict, PyTuple_GET_ITEM(entries, i));
+    PyObject* expected = PyTuple_GET_ITEM(entries, i + 1);
+    if (!matches(value, expected)) return false;
+    if (expected == markers.empty || expected == markers.not_empty) note(value);
   }
   return true;
 }
@@ -60,8 +61,50 @@ bool items_hold(PyObject* container, PyObject* expected) {
   return true;
 }
 
+#if PY_VERSION_HEX < 0x030C0000
+// No two states of any dicts have the same version.
+constexpr bool kHasVersions = true;
+uint64_t version_of(PyObject* dict) {
+  return reinterpret_cast<PyDictObject*>(dict)->ma_version_tag;
+}
+#else
+constexpr bool kHasVersions = false;
+uint64_t version_of(PyObject*) { return 0; }
+#endif
+
+py::object dict_of(PyObject* object) {
+  auto dict = py::reinterpret_steal<py::object>(PyObject_GenericGetDict(object, nullptr));
+  if (!dict) throw py::error_already_set();
+  return dict;
+}
+
+// What the dicts were when the guards last held. A model's weights push its modules out of the
+// cache on every call, so reading one line of each dict is several times faster than searching it.
+struct Seen {
+  struct Entry {
+    // Borrowed: the guards own it, or else the dict of an earlier entry that has not changed.
+    PyObject* object;
+    PyTypeObject* type;  // if the dict is `object`'s; null if it is `object` itself
+    uint64_t version;
+  };
+
+  bool is_unchanged(PyObject* root) const {
+    constexpr size_t kAhead = 12;
+    for (size_t i = 0; i < entries.size(); ++i) {
+      if (i + kAhead < entries.size()) __builtin_prefetch(entries[i + kAhead].object);
+      const auto& [object, type, version] = entries[i];
+      PyObject* owner = object == Py_None ? root : object;
+      if (type && Py_TYPE(owner) != type) return false;
+      if (version_of(type ? dict_of(owner).ptr() : owner) != version) return false;
+    }
+    return !entries.empty();
+  }
+
+  std::vector<Entry> entries;
+};
+
 // `groups` is (objects, dicts, classes, containers), each a tuple of flat records.
-bool guards_hold(py::handle root, const py::tuple& groups) {
+bool guards_hold(py::handle root, const py::tuple& groups, Seen& seen) {
   const auto each = [&](size_t group, const auto& holds) {
     PyObject* records = PyTuple_GET_ITEM(groups.ptr(), group);
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(records); ++i) {
@@ -69,19 +112,38 @@ bool guards_hold(py::handle root, const py::tuple& groups) {
     }
     return true;
   };
-  const auto object = [&](PyObject** record) {  // (object or None for the root, type, entries)
-    PyObject* owner = record[0] == Py_None ? root.ptr() : record[0];
-    if (reinterpret_cast<PyObject*>(Py_TYPE(owner)) != record[1]) return false;
-    const auto dict = py::reinterpret_steal<py::object>(PyObject_GenericGetDict(owner, nullptr));
-    if (!dict) throw py::error_already_set();
-    return entries_hold(dict.ptr(), record[2]);
-  };
   const auto attribute = [](PyObject** record) {  // (class, name, expected)
     return matches(_PyType_Lookup(reinterpret_cast<PyTypeObject*>(record[0]), record[1]),
                    record[2]);
   };
-  return each(0, object) && each(1, [](PyObject** r) { return entries_hold(r[0], r[1]); }) &&
-         each(2, attribute) && each(3, [](PyObject** r) { return items_hold(r[0], r[1]); });
+  if (!each(2, attribute)) return false;
+  if (seen.is_unchanged(root.ptr())) {
+    return each(3, [](PyObject** r) { return PyDict_CheckExact(r[0]) || items_hold(r[0], r[1]); });
+  }
+
+  seen.entries.clear();
+  std::vector<Seen::Entry> entries;
+  const auto note = [&](PyObject* dict) {
+    if (kHasVersions) entries.push_back({dict, nullptr, version_of(dict)});
+  };
+  const auto object = [&](PyObject** record) {  // (object or None for the root, type, entries)
+    PyObject* owner = record[0] == Py_None ? root.ptr() : record[0];
+    if (reinterpret_cast<PyObject*>(Py_TYPE(owner)) != record[1]) return false;
+    const py::object dict = dict_of(owner);
+    if (kHasVersions) entries.push_back({record[0], Py_TYPE(owner), version_of(dict.ptr())});
+    return entries_hold(dict.ptr(), record[2], note);
+  };
+  const auto dict = [&](PyObject** record) {
+    note(record[0]);
+    return entries_hold(record[0], record[1], note);
+  };
+  const auto container = [&](PyObject** record) {
+    if (PyDict_CheckExact(record[0])) note(record[0]);
+    return items_hold(record[0], record[1]);
+  };
+  if (!each(0, object) || !each(1, dict) || !each(3, container)) return false;
+  seen.entries = std::move(entries);
+  return true;
 }
 
 // Whether something is watching or transforming single ops, and so must see stock's.
@@ -126,6 +188,7 @@ void bind_guards(py::module_& module) {
   };
   markers = {marker("ABSENT"), marker("TENSOR"), marker("EMPTY"), marker("NOT_EMPTY"),
              marker("NUMBER")};
+  py::class_<Seen>(module, "Seen").def(py::init<>());
   module.def("guards_hold", guards_hold);
   module.def("ops_are_intercepted", ops_are_intercepted);
   module.def("signature", signature);

@@ -11,9 +11,10 @@ void bind_jit(py::module_& module) {
   module.def("set_jit_fusion", set_jit_fusion);
   module.def("fused_clone", [](const torch::jit::Module& script, py::handle options) {
     const auto on = [&](const char* name) { return options.attr(name).cast<bool>(); };
-    return jit::fused_clone(script, {options.attr("dtype").cast<std::optional<at::ScalarType>>(),
-                                     on("epilogues"), on("conv_bn_folding"), on("weights_prepack"),
-                                     on("auto_kernel_selection"), on("channels_last")});
+    return jit::fused_clone(
+        script, {options.attr("dtype").cast<std::optional<at::ScalarType>>(), on("epilogues"),
+                 on("conv_bn_folding"), on("weights_prepack"), on("auto_kernel_selection"),
+                 on("channels_last"), on("winograd"), on("aten_overrides")});
   });
 }
 

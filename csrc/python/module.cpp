@@ -2,9 +2,11 @@
 
 #include "cpu/isa.h"
 #include "ops/activations.h"
+#include "ops/memory.h"
 #include "ops/onednn.h"
 #include "ops/route.h"
 #include "ops/weight_cache.h"
+#include "overrides/overrides.h"
 #include "python/bindings.h"
 
 namespace intel_ext::python {
@@ -23,6 +25,7 @@ void force_route(const std::optional<std::string>& name) {
 PYBIND11_MODULE(_C, module) {
   bind_fused_call(module);
   bind_guards(module);
+  bind_replays(module);
   bind_jit(module);
 
 #if defined(__clang__)
@@ -49,6 +52,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("packs_linear_weight", ops::packs_linear_weight);
   module.def("can_be_watched", ops::can_be_watched);
   module.def("kept_bytes", ops::kept_bytes);
+  module.def("trim_result_memory", ops::trim_result_memory);
+  module.def("set_overrides", overrides::set_live);
   module.def("drop_kept_copies", ops::drop_kept_copies);
 }
 

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import inspect
 from dataclasses import dataclass
 from types import CodeType, FrameType
 
@@ -21,6 +22,8 @@ class Scan:
     # `x is None` asks nothing of x, so a stand-in for what may be None would answer wrongly.
     tests_arguments: bool = False
     tests_results: bool = False
+    compared_with: frozenset[str] = frozenset()  # the globals and closed-over names after an `is`
+    catches: bool = False  # KeyError, and nothing else
 
 
 @functools.lru_cache(maxsize=1024)
@@ -28,19 +31,45 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
     return [i for i in dis.get_instructions(code) if i.opname not in ("EXTENDED_ARG", "NOT_TAKEN")]
 
 
+def _catches_key_error(handler: list[dis.Instruction]) -> bool:
+    """Mappings do, and a stand-in never raises one of its own."""
+    if [i.opname for i in handler[:2]] != ["LOAD_GLOBAL", "CHECK_EXC_MATCH"]:
+        return False
+    otherwise = next(i for i in handler if i.offset >= handler[2].argval)
+    return handler[0].argval == "KeyError" and otherwise.opname == "RERAISE"
+
+
 @functools.lru_cache(maxsize=1024)
 def scan(code: CodeType) -> Scan:
     instructions = _instructions(code)
     assigned: set[str] = set()
-    for i in instructions:
-        if i.opname in _REFUSED:
+    catches = False
+    for index, i in enumerate(instructions):
+        # A generator's body runs after its call has been checked.
+        at_once = not code.co_flags & inspect.CO_GENERATOR
+        if (
+            i.opname == "PUSH_EXC_INFO"
+            and at_once
+            and _catches_key_error(instructions[index + 1 :])
+        ):
+            catches = True
+        elif i.opname in _REFUSED:
             return Scan(_REFUSED[i.opname])
         if "STORE_FAST" in i.opname:
             assigned.update(i.argval if isinstance(i.argval, tuple) else (i.argval,))
 
     arguments = results = False
+    compared_with = set()
     for index, i in enumerate(instructions):
         if i.opname == "IS_OP":
+            other = instructions[index - 1]
+            outside = other.opname == "LOAD_GLOBAL" or (
+                other.opname == "LOAD_DEREF" and other.argval in code.co_freevars
+            )
+            if outside and not i.is_jump_target:
+                compared_with.add(other.argval)
+                results = True
+                continue
             if instructions[index - 1].opname != "LOAD_CONST":
                 return Scan("compares objects with `is`")
             test, subject = instructions[index - 1], instructions[index - 2]
@@ -64,8 +93,12 @@ def scan(code: CodeType) -> Scan:
             inner = scan(constant)
             if inner.refusal:
                 return inner
+            if inner.compared_with:
+                return Scan("compares objects with `is`")
+            if inner.catches:
+                return Scan("uses `try`")
             results = results or inner.tests_arguments or inner.tests_results
-    return Scan(None, arguments, results)
+    return Scan(None, arguments, results, frozenset(compared_with), catches)
 
 
 def _from_current(frame: FrameType) -> list[dis.Instruction]:

@@ -20,6 +20,11 @@ class _Writer:
         self.scope[name] = value
         return name
 
+    def define(self, lines: list[str], name: str) -> Callable[..., Any]:
+        exec(compile("\n    ".join(lines), f"<intel_ext: {name}>", "exec"), self.scope)
+        function: Callable[..., Any] = self.scope.pop("block")
+        return function
+
     def argument(self, value: Any) -> str:
         if isinstance(value, Node):
             return self.names[value]
@@ -46,6 +51,13 @@ class _Writer:
         args = list(map(self.argument, node.args))
         if node.kwargs:
             args.append(f"**{self.argument(node.kwargs)}")
+        if group := node.meta.get("group"):
+            # `group.call.run`, written out to save a Python frame.
+            ways = map(self.refer, (group.call.at_once, group.call.run_in_steps))
+            first, second = (f"{way}({', '.join(args)})" for way in ways)
+            return (
+                f"{self.names[node]} if ({self.names[node]} := {first}) is not None else {second}"
+            )
         if node.op == "call_method":
             return f"{args[0]}.{node.target}({', '.join(args[1:])})"
         return f"{self.refer(node.meta.get('callee', node.target))}({', '.join(args)})"
@@ -69,6 +81,13 @@ def to_function(graph: Graph, name: str) -> Callable[..., Any]:
             done = [v for v in (node, *node.all_input_nodes) if last_reader[v] is node]
             if names := [writer.names[v] for v in done if v.op != "get_attr"]:
                 lines.append(f"del {', '.join(names)}")
-    exec(compile("\n    ".join(lines), f"<intel_ext: {name}>", "exec"), writer.scope)
-    function: Callable[..., Any] = writer.scope.pop("block")
-    return function
+    return writer.define(lines, name)
+
+
+def to_reader(graph: Graph, name: str) -> Callable[..., Any]:
+    """A function of the root module's `__dict__` that gives the tensors that the graph reads."""
+    writer = _Writer()
+    reads = [writer.expression(node) for node in graph.find_nodes(op="get_attr") if node.users]
+    return writer.define(
+        ["def block(state):", f"return ({''.join(r + ', ' for r in reads)})"], name
+    )

@@ -20,6 +20,19 @@ Observer = Callable[[nn.Module, Plan | None], Callable[..., Any] | None]
 _observers: dict[int, Observer] = {}  # by thread
 
 
+def run_as_stock(module: nn.Module, plan: Plan | None) -> None:
+    """The observer that turns everything off."""
+
+
+@contextmanager
+def overrides(live: bool) -> Iterator[None]:
+    was_live = _C.set_overrides(live)
+    try:
+        yield
+    finally:
+        _C.set_overrides(was_live)
+
+
 @contextmanager
 def observed(observer: Observer) -> Iterator[None]:
     _observers[threading.get_ident()] = observer

@@ -23,6 +23,7 @@ _PURE = {
     for function in (
         *(all, any, bool, dict, enumerate, getattr, iter, list, map, next, range, reversed, set),
         *(slice, sorted, str, sum, tuple, zip, itertools.chain, itertools.islice, itertools.repeat),
+        KeyError,
     )
 }
 # These too, unless an argument is a computed value: then they are recorded.

@@ -11,7 +11,7 @@ from torch.fx._pytree import tree_flatten_spec
 from torch.utils import _pytree as pytree
 
 from ..fusion import Options
-from .context import needs_stock_ops, observer_here
+from .context import needs_stock_ops, observer_here, overrides
 from .plan import Plan
 from .whole_graph import plan_graph_module
 
@@ -38,12 +38,13 @@ class ProgramForward:
         function = None
         if not (torch.compiler.is_compiling() or needs_stock_ops()):
             plan = self.plan(module)
-            function = observer(module, plan) if (observer := observer_here()) else plan.function
+            function = observer(module, plan) if (observer := observer_here()) else plan.run
         # Arguments that are passed otherwise than at export are stock's to accept or refuse.
         if function is None or len(args) != module._in_spec.child(0).num_children:
             return type(module).forward(module, *args, **kwargs)
         inputs = tree_flatten_spec((args, kwargs), module._in_spec)
-        return pytree.tree_unflatten(function(vars(module), *inputs), module._out_spec)
+        with overrides(self.options.aten_overrides):
+            return pytree.tree_unflatten(function(vars(module), *inputs), module._out_spec)
 
 
 def is_program(module: nn.Module) -> bool:

@@ -18,7 +18,8 @@ from .. import _C
 from ..fusion import Options
 from ..fusion.vocabulary import AssumptionFailed
 from ..ops.lowering import LowerLayers
-from .context import needs_stock_ops, observer_here
+from .context import Observer, needs_stock_ops, observer_here, run_as_stock
+from .guesses import WrongGuess
 from .plan import Plan, make_plan
 from .whole_graph import compile_call
 
@@ -29,6 +30,8 @@ _MOST_PLANS = 8
 # this often at once, earns another trace every 64 calls, and runs as stock in between.
 _MOST_TRACES = 16
 _TRACES_PER_CALL = 1 / 64
+# After this many, a block is taken to branch one way or another with each input.
+_MOST_WRONG_GUESSES = 6
 
 
 # Modules that `restore` was called on, which an optimized parent must leave alone.
@@ -45,6 +48,7 @@ class Runner:
         self._policy = options.policy()
         self._compiled: Callable[..., Any] | None = None
         self._traces: float = _MOST_TRACES
+        self._wrong_guesses = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         module = self._module()
@@ -69,15 +73,26 @@ class Runner:
         if frame.f_code is _MODULE_CALL and (caller := frame.f_locals["self"]) is not module:
             return install(caller, self.options)(*args, **kwargs)
 
-        tracing = torch._C._is_tracing()
         observer = observer_here()
+        stock = needs_stock_ops()
+        live = self.options.aten_overrides and not stock and observer is not run_as_stock
+        was_live = _C.set_overrides(live)
+        try:
+            return self._run(module, args, kwargs, stock, observer)
+        finally:
+            _C.set_overrides(was_live)
+
+    def _run(
+        self, module: nn.Module, args: Any, kwargs: Any, stock: bool, observer: Observer | None
+    ) -> Any:
+        tracing = torch._C._is_tracing()
         plan = None
-        if not needs_stock_ops():
+        if not stock:
             if self.options.graph_mode and not tracing and observer is None:
                 return self._run_whole_graph(module, args, kwargs)
             if (signature := _C.signature(args, kwargs)) is not None:
                 plan = self.plan(module, signature, tracing)
-        function = plan.function if plan else None
+        function = plan.run if plan else None
         if observer is not None:
             function = observer(module, plan)
         if plan is not None and function is not None:
@@ -87,8 +102,15 @@ class Runner:
                 inputs = [given[index] for index in plan.inputs]
             try:
                 return function(module.__dict__, *inputs)
+            except WrongGuess:
+                # Nothing has had an effect yet, so the call can start again.
+                self._wrong_guesses += 1
+                self._plans = {key: kept for key, kept in self._plans.items() if kept is not plan}
+                again = True
             except AssumptionFailed:
-                pass  # the stock code raises its own error
+                again = False  # the stock code raises its own error
+            if again:
+                return self._run(module, args, kwargs, stock, observer)
         return nn.Module._call_impl(module, *args, **kwargs)
 
     def _run_whole_graph(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -101,7 +123,7 @@ class Runner:
         plan = self._plans.get(key)
         if self._traces < _MOST_TRACES:
             self._traces += _TRACES_PER_CALL
-        if plan is not None and _C.guards_hold(module, plan.guards):
+        if plan is not None and _C.guards_hold(module, plan.guards, plan.seen):
             return plan
         # Replaced rather than changed, since other threads may be reading it.
         kept = [item for item in self._plans.items() if item[0] != key][1 - _MOST_PLANS :]
@@ -109,7 +131,8 @@ class Runner:
             self._plans = dict(kept)
             return None
         self._traces -= 1
-        plan = make_plan(module, signature, self.options, self._has_own_settings)
+        may_guess = self._wrong_guesses < _MOST_WRONG_GUESSES and not tracing
+        plan = make_plan(module, signature, self.options, self._has_own_settings, may_guess)
         self._plans = dict([*kept, (key, plan)])
         return plan
 

@@ -1,9 +1,9 @@
 """Runs a module's `forward` on stand-ins, and records an FX graph and the guards that it needs.
 
 Children are inlined where they can be traced too, and are called as they are where not. Nodes have
-the innermost module in `meta["module"]`, weakly. A `get_attr` node has the place of its tensor in
-`meta["entries"]` (None for the root's `__dict__`) and `meta["key"]`; a `call_module` node has the
-child in `meta["callee"]`.
+the innermost module in `meta["module"]`, weakly. A `get_attr` node's tensor comes from
+`meta["read"]()`, or faster, if they are there, from `meta["entries"]` (None for the root's
+`__dict__`) and `meta["key"]`. A `call_module` node has the child in `meta["callee"]`.
 """
 
 import functools
@@ -20,12 +20,15 @@ from torch.fx import Graph, Node
 
 from .. import _C
 from ..fusion.vocabulary import describe, is_bookkeeping
-from . import bytecode
+from . import bytecode, guesses
 from .decline import Decline
 from .guards import Guard
-from .standins import World, is_constant
+from .standins import is_constant, real_of
 from .value import Value
+from .world import World
 
+# A loop on a shape is guessed to go on for ever.
+_MOST_GUESSES = 256
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -37,10 +40,13 @@ class Trace:
 
 
 def trace(
-    module: nn.Module, signature: tuple[Any, ...], has_own_settings: Callable[[nn.Module], bool]
+    module: nn.Module,
+    signature: tuple[Any, ...],
+    has_own_settings: Callable[[nn.Module], bool],
+    may_guess: bool,
 ) -> Trace:
     """`signature` is that of `_C.signature`. Each tensor and number in it is a placeholder."""
-    tracer = Tracer(module, has_own_settings)
+    tracer = Tracer(module, has_own_settings, may_guess)
     try:
         return Trace(tracer.run(signature), tracer.guards)
     except Exception as error:
@@ -77,12 +83,15 @@ def _result_type(node: Node, args: Any) -> type | None:
 
 
 class Tracer:
-    def __init__(self, root: nn.Module, has_own_settings: Callable[[nn.Module], bool]) -> None:
+    def __init__(
+        self, root: nn.Module, has_own_settings: Callable[[nn.Module], bool], may_guess: bool
+    ) -> None:
         self.graph = Graph()
         self.guards: list[Guard] = []
         self.unexplained_texts = 0  # values formatted, other than for an assertion's message
         self.world = World(self)
         self._root = root
+        self._guesses_left = _MOST_GUESSES if may_guess else 0
         self._has_own_settings = has_own_settings
         self._stack: list[nn.Module] = []
         self._called: list[nn.Module] = []  # the children that are called rather than inlined
@@ -92,12 +101,9 @@ class Tracer:
         def argument(kind: object) -> Any:
             if kind is not _C.TENSOR and kind is not _C.NUMBER:
                 return kind
-            return Value(
-                self,
-                self.graph.placeholder("input"),
-                torch.Tensor if kind is _C.TENSOR else None,
-                False,
-            )
+            node = self.graph.placeholder("input")
+            node.meta["about_shapes"] = kind is _C.NUMBER
+            return Value(self, node, torch.Tensor if kind is _C.TENSOR else None, False)
 
         args = [argument(kind) for kind in signature if not isinstance(kind, tuple)]
         kwargs = {pair[0]: argument(pair[1]) for pair in signature if isinstance(pair, tuple)}
@@ -106,6 +112,11 @@ class Tracer:
 
     def guard(self, guard: Guard) -> None:
         self.guards.append(guard)
+
+    def take_guess(self) -> bool:
+        """Whether another may be made."""
+        self._guesses_left -= 1
+        return self._guesses_left >= 0 and all(map(guesses.has_no_effect, self.graph.nodes))
 
     def _argument(self, value: Any) -> Any:
         if type(value) is Value:
@@ -136,16 +147,18 @@ class Tracer:
 
     def read_tensor(self, entries: dict[Any, Any], key: Any, owner: object) -> Value:
         node = self._node("get_attr", "tensor")
-        node.meta.update(entries=None if owner is self._root else entries, key=key)
-        if owner is self._root:
-            node.meta["read"] = functools.partial(getattr, weakref.proxy(owner), key)
+        if owner is None:
+            node.meta.update(entries=entries, key=key, read=functools.partial(entries.get, key))
+        elif owner is self._root:
+            read = functools.partial(getattr, weakref.proxy(owner), key)
+            node.meta.update(entries=None, key=key, read=read)
         else:
-            node.meta["read"] = functools.partial(entries.get, key)
+            node.meta["read"] = lambda: vars(owner).get(key)  # its `__dict__` may be replaced
         return Value(self, node, torch.Tensor, False)
 
-    def note_plain_read(self, module: nn.Module, name: str) -> None:
+    def note_plain_read(self, owner: object, name: str) -> None:
         """Guards are checked before the block starts, so they miss what its children write."""
-        if id(module) in self._unsettled:
+        if id(owner) in self._unsettled or (self._called and not isinstance(owner, nn.Module)):
             raise Decline(f"reads `.{name}` after calling a child that may have changed it")
 
     def note_global_read(self, name: str) -> None:
@@ -154,22 +167,37 @@ class Tracer:
                 f"reads the global `{name}` after calling a child that may have changed it"
             )
 
-    def run_function(self, function: FunctionType, *args: Any, **kwargs: Any) -> Any:
-        code = function.__code__
-        definition = code, function.__defaults__, function.__kwdefaults__
+    def guard_definition(self, function: FunctionType) -> None:
+        definition = function.__code__, function.__defaults__, function.__kwdefaults__
         self.guard(Guard("items", function, None, definition, structural=True))
+
+    def run_function(self, function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+        code = function.__code__
+        self.guard_definition(function)
         scan = bytecode.scan(code)
         if scan.refusal:
             raise Decline(scan.refusal)
         defaults = self.world.wrap(function.__defaults__, code.co_name)
         scope, closure = self.world.globals_of(function), self.world.closure_of(function)
+        cells = dict(zip(code.co_freevars, closure, strict=True))
+        for name in scan.compared_with:
+            # Only these are never seen but through their one stand-in.
+            other = real_of(cells[name].cell_contents if name in cells else scope[name])
+            is_module_class = issubclass(type(other), type) and issubclass(other, nn.Module)
+            if type(other) is not FunctionType and not is_module_class:
+                raise Decline("compares objects with `is`")
         guarded = FunctionType(code, scope, code.co_name, defaults, closure)
         keywords = (function.__kwdefaults__ or {}).items()
         guarded.__kwdefaults__ = {name: self.world.wrap(value, name) for name, value in keywords}
 
         given_none = any(type(a) is Value and a._may_be_none for a in _leaves((args, kwargs)))
-        called = len(self._called)
-        result = guarded(*args, **kwargs)
+        called, last = len(self._called), self.graph._root.prev
+        try:
+            result = guarded(*args, **kwargs)
+        finally:
+            # The graph has no handlers, so they must have had nothing of it to catch.
+            if scan.catches and self.graph._root.prev is not last:
+                raise Decline("uses `try`")
         made_none = len(self._called) > called
         if (scan.tests_arguments and given_none) or (
             scan.tests_results and (given_none or made_none)
@@ -190,7 +218,7 @@ class Tracer:
         self._stack.append(module)
         copies = self.world.checkpoint()
         try:
-            result = self.world.module(module).forward(*args, **kwargs)
+            result = self.world.instance(module).forward(*args, **kwargs)
         finally:
             self._stack.pop()
         self.world.check_copies(copies, after_untraced_call=bool(self._called))

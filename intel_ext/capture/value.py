@@ -3,13 +3,13 @@
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import torch
 from torch.fx import Node
 
-from ..fusion.vocabulary import require
-from . import bytecode
+from ..fusion.vocabulary import require, unpack
+from . import bytecode, guesses
 from .decline import Decline
 
 if TYPE_CHECKING:
@@ -20,12 +20,6 @@ _READABLE = {"shape", "ndim", "dtype", "device", "T", "mT", "is_cuda", "is_cpu",
 
 # What a value formats as: a character from Unicode's private area.
 PLACEHOLDER_TEXT = "\ue000"
-
-
-def unpack(sequence: Any, count: int) -> tuple[Any, ...]:
-    items = tuple(sequence)
-    require(len(items) == count, True)
-    return items
 
 
 class Value:
@@ -58,18 +52,36 @@ class Value:
     def __bool__(self) -> bool:
         outcome = bytecode.surviving_outcome(sys._getframe(1))
         if outcome is None:
-            raise Decline("branches on a tensor or its shape")
+            # Sizes are seldom equal to a constant or below one.
+            usual = self._node.target not in (operator.eq, operator.lt, operator.le, operator.mod)
+            return bool(self._guess(guesses.confirm_truth, usual, "branches on"))
         self._tracer.record(require, (self, outcome))
         return outcome
 
     def __iter__(self) -> Iterator["Value"]:
         count = bytecode.unpack_count(sys._getframe(1))
         if count is None:
-            raise Decline("loops over or star-unpacks a tensor or its shape")
+            length = self._guess(guesses.confirm_length, 2, "loops over or star-unpacks")
+            return iter([self[index] for index in range(length)])
         node = self._tracer.record(unpack, (self, count))._node
         known = torch.Size if self._type is torch.Size else None
         items = Value(self._tracer, node, known, self._may_be_none)
         return iter([items[index] for index in range(count)])
+
+    def __len__(self) -> int:
+        return self._guess(guesses.confirm_length, 2, "needs the length of")
+
+    def _guess(self, confirm: Callable[..., None], usual: int, use: str) -> int:
+        """For the code that called a special method."""
+        for check in self._node.users:
+            if check.target is confirm:
+                return cast(int, check.args[2])
+        if not guesses.is_about_shapes(self._node) or not self._tracer.take_guess():
+            raise Decline(f"{use} a tensor or its shape")
+        site = guesses.site_of(sys._getframe(2))
+        expected = guesses.guess(site, usual)
+        self._tracer.record(confirm, (self, site, expected))
+        return expected
 
     def __getitem__(self, index: object) -> "Value":
         return self._tracer.record(operator.getitem, (self, index), may_be_none=self._may_be_none)
@@ -84,14 +96,16 @@ class Value:
     __str__ = __repr__ = __format__
 
     def _needs_contents(self, *args: object) -> NoReturn:
-        raise Decline("needs the number or length of a computed value")
+        raise Decline("needs the number of a computed value")
 
-    __len__ = __int__ = __float__ = __index__ = __contains__ = __round__ = _needs_contents
+    __int__ = __float__ = __index__ = __contains__ = __round__ = _needs_contents
     __hash__ = _needs_contents
 
 
 def _operator(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Value]:
-    def method(*operands: Any) -> Value:
+    def method(*operands: Any) -> Any:
+        if reflected and function is operator.__add__ and type(operands[1]) is list:
+            return NotImplemented  # so that `+=` extends the list itself
         tracer: Tracer = operands[0]._tracer
         return tracer.record(function, operands[::-1] if reflected else operands)
 

@@ -14,6 +14,7 @@ from torch.fx.node import map_arg
 from ..fusion import Options
 from ..fusion.aten import respell
 from ..fusion.vocabulary import Call, Kind, describe
+from .context import overrides
 from .plan import Plan, plan_graph
 
 
@@ -72,11 +73,14 @@ def plan_graph_module(module: GraphModule, options: Options) -> Plan:
 
 
 def compile_graph(module: GraphModule, options: Options) -> Callable[..., Any]:
-    function = plan_graph_module(module, options).function
-    if function is None:
-        return module.forward
-    # The plan holds the module weakly.
-    return lambda *inputs: function(vars(module), *inputs)
+    function = plan_graph_module(module, options).run
+
+    def run(*inputs: Any) -> Any:
+        with overrides(options.aten_overrides):
+            # The plan holds the module weakly.
+            return function(vars(module), *inputs) if function else module.forward(*inputs)
+
+    return run
 
 
 def compile_call(call: Callable[..., Any], options: Options) -> Callable[..., Any]:

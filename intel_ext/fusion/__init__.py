@@ -2,10 +2,15 @@
 
 from torch.fx import Graph
 
+from .. import _C
 from .groups import Group, fuse_groups
 from .layout import use_channels_last
 from .options import Options
+from .pooling import max_pool2d, use_our_pool
 from .precision import keep_narrow
+
+# What the passes add to a graph, besides groups.
+ADDED_FUNCTIONS = (_C.restore_layout, _C.looks_channels_last, max_pool2d)
 
 
 def rewrite(graph: Graph, options: Options) -> list[Group]:
@@ -18,7 +23,9 @@ def rewrite(graph: Graph, options: Options) -> list[Group]:
     for node in graph.nodes:
         if "group" in node.meta:
             node.target = node.meta["group"].build(node)
+        elif options.aten_overrides:
+            use_our_pool(node)
     return groups
 
 
-__all__ = ["Group", "Options", "rewrite"]
+__all__ = ["ADDED_FUNCTIONS", "Group", "Options", "rewrite"]

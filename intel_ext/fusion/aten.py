@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from ..ops.fused_call import Policy
-from ..ops.lowering import CONVOLUTION_LAYER, LINEAR_LAYER
+from ..ops.lowering import CONVOLUTION_LAYER, LINEAR_LAYER, POLICY_FIELDS
 
 aten = torch.ops.aten
 
@@ -214,7 +214,7 @@ def respell(graph: Graph) -> None:
             continue
         arguments, inputs, keywords = _arguments(node), node.all_input_nodes, node.kwargs
         if "prepack" in arguments:
-            settings = {name: arguments[name] for name in ("dtype", "prepack", "auto_kernel")}
+            settings = {name: arguments[name] for name in POLICY_FIELDS}
             node.meta["policy"] = Policy(**settings)
         node.kwargs = {}
         if (spelling := RULES[node.target][1](node, arguments)) is None:

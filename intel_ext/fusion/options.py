@@ -18,8 +18,13 @@ class Options:
     auto_kernel_selection: bool = True
     channels_last: bool = True
     graph_mode: bool = False  # set on the outermost module only
+    winograd: bool = True
+    aten_overrides: bool = True
 
     def policy(self) -> Policy:
         return Policy(
-            self.dtype, prepack=self.weights_prepack, auto_kernel=self.auto_kernel_selection
+            self.dtype,
+            prepack=self.weights_prepack,
+            auto_kernel=self.auto_kernel_selection,
+            winograd=self.winograd,
         )

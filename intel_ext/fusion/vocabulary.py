@@ -9,7 +9,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -40,6 +40,12 @@ class AssumptionFailed(Exception):
 def require(condition: object, expected: bool) -> None:
     if bool(condition) != expected:
         raise AssumptionFailed
+
+
+def unpack(sequence: Any, count: int) -> tuple[Any, ...]:
+    items = tuple(sequence)
+    require(len(items) == count, True)
+    return items
 
 
 def require_rank(input: torch.Tensor, ranks: tuple[int, ...]) -> None:
@@ -73,6 +79,8 @@ class _Spelling:
     parameters: dict[str, Any] | None  # after `input`, with defaults; None accepts any
     in_place: bool
 
+
+Check = TypeVar("Check", bound=Callable[..., Any])
 
 _SPELLINGS: dict[Callable[..., Any] | str, _Spelling] = {}
 
@@ -165,6 +173,12 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     _SPELLINGS[getattr(operator, _name)] = _Spelling(Kind.CHECK, _name, None, False)
 
 _ATTRIBUTES = {"ndim": Kind.RANK, "shape": Kind.SHAPE, "device": Kind.SHAPE}
+
+
+def spell_check(function: Check) -> Check:
+    """Marks a function that only raises or not."""
+    _SPELLINGS[function] = _Spelling(Kind.CHECK, function.__name__, None, False)
+    return function
 
 
 def is_number(value: object) -> bool:

@@ -44,6 +44,7 @@ class Policy:
     channels_last: bool = False  # the result may be channels-last where stock's is not
     prepack: bool = True
     auto_kernel: bool = True
+    winograd: bool = True
 
 
 class FusedCall:
@@ -60,17 +61,17 @@ class FusedCall:
         self.policy = policy
         self._stock_tail = stock_tail
         whole = _C.FusedCall(geometry, tail, policy)
-        self._whole = whole.call
+        self.at_once = whole.call  # returns None if the call must run in steps
         self.route = whole.route
         self.ran_in_steps = False  # for `explain`, which resets it
         self._layer_alone: _C.FusedCall | None = None
 
     def run(self, *tensors: Any) -> Any:
         """Takes (input, weight, bias, mean, var, norm_weight, norm_bias, before, slope, after)."""
-        result = self._whole(*tensors)
-        return result if result is not None else self._run_in_steps(*tensors)
+        result = self.at_once(*tensors)
+        return result if result is not None else self.run_in_steps(*tensors)
 
-    def _run_in_steps(self, input: Any, weight: Any, bias: Any, *rest: Any) -> Any:
+    def run_in_steps(self, input: Any, weight: Any, bias: Any, *rest: Any) -> Any:
         self.ran_in_steps = True
         if self._layer_alone is None:
             policy = replace(self.policy, narrow=False, channels_last=False)

@@ -16,7 +16,8 @@ from torch.overrides import TorchFunctionMode
 
 from .fused_call import Policy
 
-_POLICY = "ScalarType? dtype, bool prepack, bool auto_kernel"
+POLICY_FIELDS = ("dtype", "prepack", "auto_kernel", "winograd")
+_POLICY = "ScalarType? dtype, bool prepack, bool auto_kernel, bool winograd"
 _library = torch.library.Library("intel_ext", "FRAGMENT")
 _library.define(f"_linear_layer(Tensor input, Tensor weight, Tensor? bias, {_POLICY}) -> Tensor")
 _library.define(
@@ -25,8 +26,8 @@ _library.define(
 )
 
 
-def _policy(weight: Tensor, dtype: torch.dtype | None, prepack: bool, auto: bool) -> dict[str, Any]:
-    policy: dict[str, Any] = {"prepack": prepack, "auto_kernel": auto}
+def _policy(weight: Tensor, dtype: torch.dtype | None, *switches: bool) -> dict[str, Any]:
+    policy: dict[str, Any] = dict(zip(POLICY_FIELDS[1:], switches, strict=True))
     if dtype is not None and not torch.is_autocast_enabled("cpu"):
         policy.update(dtype=dtype, out_dtype=weight.dtype)
     return policy
@@ -73,7 +74,7 @@ def _as_list(value: Any) -> list[int]:
 class LowerLayers(TorchFunctionMode):
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.policy = (policy.dtype, policy.prepack, policy.auto_kernel)
+        self.policy = tuple(getattr(policy, name) for name in POLICY_FIELDS)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

@@ -10,36 +10,46 @@ inline constexpr float kInfinity = __builtin_inff();
 
 INTEL_EXT_INLINE Vec absolute(Vec x) { return (Vec)((Bits)x & 0x7fffffff); }
 
-// exp(x) = power * (1 + fraction), where power = 2^n and |x - n ln 2| <= ln(2) / 2.
+inline constexpr float kLog2E = 1.44269504f;
+
+// 2^t = power * (1 + r * slope), where power = 2^n and r = t - n is at most 1/2 from zero.
 struct Exponential {
   Vec power;
-  Vec fraction;
+  Vec r;
+  Vec slope;
 };
 
-INTEL_EXT_INLINE Exponential split_exp(Vec x) {
-  // At these bounds n is -127 and 128, whose bit patterns are zero and infinity.
-  x = at_most(at_least(x, splat(-88.f)), splat(88.8f));
+// For t <= 128. There and at -127, the power's bit pattern is infinity and zero.
+INTEL_EXT_INLINE Exponential split_exp2(Vec t) {
+  t = at_least(t, splat(-127.f));
   // Adding 1.5 * 2^23 leaves the rounded integer, with the exponent's bias, in the lowest bits.
   constexpr float kShifter = 0x1.8p23f + 127;
-  const Vec shifted = x * 1.44269504f + kShifter;
-  const Vec n = shifted - kShifter;
-  // ln 2 in two parts; the first has so few bits that its product with n is exact.
-  const Vec r = x - n * 0.693359375f + n * 2.12194440e-4f;
-  // A minimax fit of (expm1(r) - r) / r^2, with relative error 1.3e-7.
-  const Vec p =
-      (((0.0013901302f * r + 0.00836316756f) * r + 0.0416668536f) * r + 0.166665772f) * r + 0.5f;
-  return {(Vec)((Bits)shifted << 23), p * r * r + r};
+  const Vec shifted = t + kShifter;
+  const Vec r = t - (shifted - kShifter);
+  // A minimax fit, which gives 2^r a relative error of 1e-7.
+  const Vec slope =
+      (((0.00132647273f * r + 0.00967151299f) * r + 0.0555073358f) * r + 0.240222424f) * r +
+      0.693147004f;
+  return {(Vec)((Bits)shifted << 23), r, slope};
 }
 
-INTEL_EXT_INLINE Vec exp(Vec x) {
-  const Exponential e = split_exp(x);
-  return e.power * (1.f + e.fraction);
+INTEL_EXT_INLINE Vec exp2(Vec t) {
+  const Exponential e = split_exp2(t);
+  return e.power * (e.r * e.slope + 1.f);
 }
+
+// For x <= 88. Rounding the product adds a relative error of 6e-8 |x|.
+INTEL_EXT_INLINE Vec exp(Vec x) { return exp2(x * kLog2E); }
 
 // For x <= 0.
 INTEL_EXT_INLINE Vec expm1(Vec x) {
-  const Exponential e = split_exp(x);
-  return e.power * e.fraction + (e.power - 1.f);
+  const Exponential e = split_exp2(x * kLog2E);
+  return e.power * (e.r * e.slope) + (e.power - 1.f);
+}
+
+// x / (1 + 2^t)
+INTEL_EXT_INLINE Vec over_one_plus_exp2(Vec x, Vec t) {
+  return x / (1.f + exp2(at_most(t, splat(128.f))));
 }
 
 // For 0 <= x <= 1: the series of 2 atanh(s), where s = x / (2 + x) is at most 1/3.
@@ -55,7 +65,7 @@ INTEL_EXT_INLINE Vec normal_tail(Vec a) {
   const Vec t = 1.f / (1.f + 0.36f * a);
   Vec p = (0.0467823667f * t - 0.178826194f) * t + 0.179677111f;
   p = (((p * t + 0.0274269826f) * t + 0.139399935f) * t + 0.141830406f) * t + 0.143708967f;
-  return exp(-0.5f * a * a) * (t * p);
+  return exp2(-0.5f * kLog2E * a * a) * (t * p);
 }
 
 INTEL_EXT_INLINE Vec hard_gate(Vec x) {
@@ -75,15 +85,14 @@ INTEL_EXT_INLINE Vec activate(Vec x, Vec alpha, Vec beta) {
   } else if constexpr (kKind == elu) {
     return x > 0.f ? x * beta : expm1(at_most(x, Vec{})) * alpha;
   } else if constexpr (kKind == gelu) {
-    const Vec tail = normal_tail(absolute(x));
-    return x * (x > 0.f ? 1.f - tail : tail);
+    return at_least(x, Vec{}) - absolute(x) * normal_tail(absolute(x));
   } else if constexpr (kKind == gelu_tanh) {
     // (1 + tanh(u)) / 2 is sigmoid(2u), and u = sqrt(2 / pi) (x + 0.044715 x^3).
-    return x / (1.f + exp(x * (-1.59576912f - 0.0713548163f * x * x)));
+    return over_one_plus_exp2(x, x * (-1.59576912f * kLog2E - 0.0713548163f * kLog2E * x * x));
   } else if constexpr (kKind == silu) {
-    return x / (1.f + exp(-x));
+    return over_one_plus_exp2(x, x * -kLog2E);
   } else if constexpr (kKind == sigmoid) {
-    return 1.f / (1.f + exp(-x));
+    return over_one_plus_exp2(splat(1), x * -kLog2E);
   } else if constexpr (kKind == hardsigmoid) {
     return hard_gate(x);
   } else if constexpr (kKind == hardswish) {

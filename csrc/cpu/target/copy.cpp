@@ -51,6 +51,18 @@ INTEL_EXT_INLINE void transpose_piece(char* to, int64_t to_stride, const char* f
 
 template <Dtype kDtype>
 void transpose_rows_as(MutableRows to, Rows from, int64_t rows, int64_t columns) {
+  if (rows <= 4) {
+    // An image's colour planes would leave most of a square empty.
+    for (int64_t i = 0; i < rows; ++i) {
+      const char* source = element(from.data, kDtype, i * from.stride);
+#pragma GCC unroll 4
+      for (int64_t j = 0; j < columns; ++j) {
+        __builtin_memcpy(element(to.data, kDtype, j * to.stride + i), element(source, kDtype, j),
+                         size_of(kDtype));
+      }
+    }
+    return;
+  }
   for (int64_t i = 0; i < rows; i += kLanes) {
     for (int64_t j = 0; j < columns; j += kLanes) {
       char* target = element(to.data, kDtype, j * to.stride + i);

@@ -59,7 +59,7 @@ struct Plan {
         tile_height(tile_rows(panels.width / kLanes)),
         widen(!uses_pairs(c.filter.compute) && c.filter.compute != Dtype::f32),
         slab_steps(
-            even_piece(panels.steps, min(kMostSlabSteps, l2_bytes() / 5 / (kMaxWidth * 4)))) {
+            even_piece(panels.steps, min(kMostSlabSteps, l2_bytes() / 5 / (panels.width * 4)))) {
     const double all_pixels = double(c.batch) * c.height.output * c.width.output;
     const double vectors = double(c.filter.groups) * panels.padded_outputs / kLanes;
     // A weight vector that comes from memory costs about as much as 16 FMAs.
@@ -119,15 +119,12 @@ class Worker {
         finish_(finish_for(epilogue)),
         quick_(is_quick(epilogue)),
         patch_(plan.c, plan.shape) {
-    const int64_t sums_bytes = pixels_in(plan.shape) * panels_.width * sizeof(float);
-    const int64_t slab_bytes = plan.widen ? plan.slab_steps * panels_.width * sizeof(float) : 0;
-    const int64_t patch_bytes = round_up(patch_.bytes(), kCacheLine);
-    char* memory =
-        scratch(sums_bytes + slab_bytes + patch_bytes + pixels_in(plan.shape) * sizeof(char*));
-    sums_ = reinterpret_cast<float*>(memory);
-    widened_ = memory + sums_bytes;
-    patch_memory_ = widened_ + slab_bytes;
-    pixels_ = reinterpret_cast<const char**>(patch_memory_ + patch_bytes);
+    carve_scratch([&](const auto& take) {
+      take(sums_, pixels_in(plan.shape) * panels_.width * sizeof(float));
+      take(widened_, plan.widen ? plan.slab_steps * panels_.width * sizeof(float) : 0);
+      take(patch_memory_, patch_.bytes());
+      take(pixels_, pixels_in(plan.shape) * sizeof(char*));
+    });
   }
 
   void run(int64_t task) {
@@ -145,80 +142,96 @@ class Worker {
     group_ = index % c.filter.groups;
     first_pixel_ = (block.images.first * c.height.output + block.rows.first) * c.width.output +
                    block.columns.first;
-    // Tiles differ by at most one row: a last tile of one row would wait on FMA latency.
-    tiles_ = ceil_div(pixels_in(block), plan_.tile_height);
-    short_height_ = pixels_in(block) / tiles_;
-    tall_tiles_ = pixels_in(block) % tiles_;
+    pixel_count_ = pixels_in(block);
     patch_.fill(block, group_, patch_memory_, pixels_);
-  }
-
-  Span tile_pixels(int64_t tile) const {
-    return {tile * short_height_ + min(tile, tall_tiles_), short_height_ + (tile < tall_tiles_)};
   }
 
   const char* weights(int64_t panel) const {
     return static_cast<const char*>(plan_.c.packed) + panels_.offset(group_, panel);
   }
 
-  INTEL_EXT_INLINE void multiply(Tile& tile, Span pixels, int64_t panel, bool last_slab) const {
-    const Filter& f = plan_.c.filter;
-    const int64_t width = panels_.width_of(panel);
-    const TileKernel kernel = tile_kernel(pixels.count, width / kLanes, uses_pairs(f.compute));
-    tile.rows = pixels_ + pixels.first;
-    if (!last_slab) return kernel(tile);
-
-    const int64_t column = panel * panels_.width;
-    const Region region = {first_pixel_ + pixels.first, group_ * f.outputs + column, pixels.count,
-                           min(width, f.outputs - column)};
-    prefetch_region(epilogue_, region);
-    if (quick_ && region.columns == width) {
-      const QuickFinish finish = quick_finish(epilogue_, region);
-      tile.finish = &finish;
-      kernel(tile);
-      tile.finish = nullptr;
-    } else {
-      kernel(tile);
-      finish_(epilogue_, tile.sums, tile.sums_stride, region);
+  // Calls `body` for runs of pixels whose sums stay in L1 until they are finished.
+  template <class Body>
+  void for_each_part(const Body& body) const {
+    for (int64_t first = 0; first < pixel_count_;) {
+      const int64_t left = pixel_count_ - first;
+      const int64_t count = left < kWholeTiles + kMaxRows ? left : kWholeTiles;
+      body(Span{first, count});
+      first += count;
     }
   }
 
-  void run_whole_rows() {
-    Tile tile = {nullptr,       runs_, patch_.runs({0, panels_.steps}, runs_),    nullptr, sums_,
-                 panels_.width, false, {reinterpret_cast<uintptr_t>(sums_), 0, 0}};
-    for (int64_t t = 0; t < tiles_; ++t) {
-      for (int64_t panel = 0; panel < panels_.count; ++panel) {
-        tile.panel = weights(panel);
-        multiply(tile, tile_pixels(t), panel, true);
-      }
+  bool is_quick_panel(int64_t panel) const {
+    return quick_ &&
+           (panel + 1 < panels_.count || panels_.padded_outputs == plan_.c.filter.outputs);
+  }
+
+  // Multiplies the last slab of the sum, and applies the epilogue.
+  INTEL_EXT_INLINE void complete(Tiles tiles, Span pixels, int64_t panel,
+                                 Prefetch& prefetch) const {
+    const int64_t outputs = plan_.c.filter.outputs;
+    const int64_t column = panel * panels_.width;
+    const Region region = {first_pixel_ + pixels.first, group_ * outputs + column, pixels.count,
+                           min(tiles.width, outputs - column)};
+    tiles.rows += pixels.first;
+    tiles.count = pixels.count;
+    if (tiles.accumulate) tiles.sums += pixels.first * tiles.sums_stride;
+    if (is_quick_panel(panel)) {
+      const QuickFinish finish = quick_finish(epilogue_, region);
+      tiles.finish = &finish;
+      multiply(tiles, prefetch);
+    } else {
+      prefetch_region(epilogue_, region);
+      multiply(tiles, prefetch);
+      finish_(epilogue_, tiles.sums, tiles.sums_stride, region);
     }
+  }
+
+  Tiles tiles_for(int64_t panel, const char* slab, int64_t run_count, bool accumulate) const {
+    const int64_t width = panels_.width_of(panel);
+    return {.rows = pixels_,
+            .count = pixel_count_,
+            .runs = runs_,
+            .run_count = run_count,
+            .panel = slab,
+            .width = width,
+            .pairs = uses_pairs(plan_.c.filter.compute),
+            .sums = sums_,
+            .sums_stride = width,
+            .accumulate = accumulate};
+  }
+
+  void run_whole_rows() {
+    const int64_t run_count = patch_.runs({0, panels_.steps}, runs_);
+    Prefetch none = {weights(0), 0};
+    for_each_part([&](Span pixels) {
+      for (int64_t panel = 0; panel < panels_.count; ++panel) {
+        complete(tiles_for(panel, weights(panel), run_count, false), pixels, panel, none);
+      }
+    });
   }
 
   void run_panel(int64_t panel) {
     const int64_t width = panels_.width_of(panel);
     const int64_t step_bytes = width * panels_.lane_bytes;
-    const bool one_slab = plan_.slab_steps == panels_.steps;
-    // The tiles share out the prefetching of the next slab, which follows this one in memory.
-    const int64_t pace = min(kCacheLine, ceil_div(step_bytes, tiles_));
     for (int64_t first = 0; first < panels_.steps; first += plan_.slab_steps) {
       const int64_t steps = min(plan_.slab_steps, panels_.steps - first);
       const char* slab = weights(panel) + first * step_bytes;
-      Tile tile = {nullptr,
-                   runs_,
-                   patch_.runs({first, steps}, runs_),
-                   slab,
-                   nullptr,
-                   width,
-                   first > 0,
-                   {reinterpret_cast<uintptr_t>(slab + steps * step_bytes), pace, 0}};
+      // The tiles share out the prefetching of the next slab, which follows this one in memory.
+      Prefetch prefetch = prefetch_of(plan_.c.packed, panels_.offset(plan_.c.filter.groups, 0),
+                                      panels_.offset(group_, panel) + (first + steps) * step_bytes,
+                                      steps * step_bytes, steps * tiles_in(pixel_count_, width));
       if (plan_.widen) {
         convert(widened_, Dtype::f32, slab, plan_.c.filter.compute, steps * width, Dtype::f32);
-        tile.panel = widened_;
+        slab = widened_;
       }
-      for (int64_t t = 0; t < tiles_; ++t) {
-        const Span pixels = tile_pixels(t);
-        tile.sums = one_slab ? sums_ : sums_ + pixels.first * width;
-        multiply(tile, pixels, panel, first + steps == panels_.steps);
-        tile.prefetch.address += steps * pace;
+      const Tiles tiles = tiles_for(panel, slab, patch_.runs({first, steps}, runs_), first > 0);
+      if (first + steps < panels_.steps) {
+        multiply(tiles, prefetch);
+      } else if (is_quick_panel(panel)) {
+        complete(tiles, {0, pixel_count_}, panel, prefetch);
+      } else {
+        for_each_part([&](Span pixels) { complete(tiles, pixels, panel, prefetch); });
       }
     }
   }
@@ -238,9 +251,7 @@ class Worker {
   int64_t patch_index_ = -1;
   int64_t group_ = 0;
   int64_t first_pixel_ = 0;
-  int64_t tiles_ = 0;
-  int64_t short_height_ = 0;
-  int64_t tall_tiles_ = 0;
+  int64_t pixel_count_ = 0;
 };
 
 }  // namespace

@@ -1,13 +1,11 @@
-// Depthwise convolution, and grouped convolution whose groups are narrower than a vector.
+// The usual depthwise convolutions, read where they lie: 3, 5 or 7 taps wide, with a stride of 1
+// or 2.
 //
-// A task walks down a strip of one image. Each input row is copied once, padded and as floats, into
-// a ring of as many lines as the kernel is tall; the inner loop then has no edge cases.
-// Output channels lie in the lanes. A line has one plane for each vector of them and each input
-// channel of a group, in which every lane holds that input channel of its own group.
+// A run of outputs in one row is computed for all channels in turn. Its inputs are found through a
+// table of pixels, in which the padding is a pixel of zeros, so the inner loop has no edge cases.
 
 #include "cpu/target/drivers.h"
 #include "cpu/target/epilogue.h"
-#include "cpu/target/partition.h"
 
 namespace intel_ext::cpu::INTEL_EXT_TARGET {
 namespace {
@@ -15,207 +13,156 @@ namespace {
 // Outputs in registers at once: 7 or 8, whichever divides the row better. With 7 weights and an
 // input they fill 16 registers.
 constexpr int kMostOutputs = 8;
-constexpr int64_t kStripColumns = 112;
+constexpr int kMostTaps = 7;
+constexpr int kMostColumns = (kMostOutputs - 1) * 2 + kMostTaps;
 
-// One output row of one vector of channels.
 struct Sweep {
-  const float* const* lines;  // per kernel row, [plane][column][lane]
-  int64_t offset;             // of this vector of channels in a line
-  const float* weights;       // [plane][tap][lane]
-  int64_t planes;
-  int64_t plane_floats;
-  int64_t kernel_height;
-  const Axis* width;
-  int64_t outputs;
+  const char* pixels[kMostTaps][kMostColumns];
+  int64_t rows;          // of the kernel, that lie inside the image
+  const float* weights;  // of the first of them
+  int64_t taps;
+  int64_t channels;
+  const QuickFinish* finish;  // if given, it takes the whole vectors in place of `sums`
   float* sums;
   int64_t sums_stride;
 };
 
-// A `kWidth` of 0 stands for any kernel width, stride and dilation.
-template <int kWidth, int kStride, int kOutputs>
-void sweep(const Sweep& shared) {
-  const Sweep s = shared;
-  const Axis axis = *s.width;
-  for (int64_t x = 0; x < s.outputs; x += kOutputs) {
-    Vec sums[kOutputs];
+template <Dtype kDtype, int kWidth, int kStride, int kOutputs>
+INTEL_EXT_INLINE void sum_window(const Sweep& s, int64_t channel, int64_t count,
+                                 Vec (&sums)[kOutputs][1]) {
+  INTEL_EXT_EACH_SUM(sums, sum = Vec{});
+  const float* weights = s.weights + channel * s.taps;
+  for (int64_t y = 0; y < s.rows; ++y, weights += kWidth * kLanes) {
+    Vec w[kWidth];
     INTEL_EXT_UNROLL
-    for (int i = 0; i < kOutputs; ++i) sums[i] = Vec{};
-    const float* weights = s.weights;
-    int64_t offset = s.offset + x * axis.stride * kLanes;
-    for (int64_t n = s.planes * s.kernel_height, y = 0; n > 0;
-         --n, weights += axis.kernel * kLanes) {
-      const float* line = s.lines[y] + offset;
-      if (++y == s.kernel_height) {
-        y = 0;
-        offset += s.plane_floats;
-      }
-      if constexpr (kWidth > 0) {
-        Vec w[kWidth];
-        INTEL_EXT_UNROLL
-        for (int tap = 0; tap < kWidth; ++tap) w[tap] = load(weights + tap * kLanes);
-        // Each input is loaded once and serves every output whose window holds it.
-        INTEL_EXT_UNROLL
-        for (int column = 0; column < (kOutputs - 1) * kStride + kWidth; ++column) {
-          const Vec input = load(line + column * kLanes);
-          INTEL_EXT_UNROLL
-          for (int i = 0; i < kOutputs; ++i) {
-            const int tap = column - i * kStride;
-            if (tap >= 0 && tap < kWidth) sums[i] += input * w[tap];
-          }
-        }
-      } else {
-        for (int64_t tap = 0; tap < axis.kernel; ++tap) {
-          const Vec w = load(weights + tap * kLanes);
-          INTEL_EXT_UNROLL
-          for (int i = 0; i < kOutputs; ++i) {
-            sums[i] += load(line + (i * axis.stride + tap * axis.dilation) * kLanes) * w;
-          }
-        }
+    for (int tap = 0; tap < kWidth; ++tap) w[tap] = in_register(load(weights + tap * kLanes));
+    // Each input is loaded once and serves every output whose window holds it.
+    INTEL_EXT_UNROLL
+    for (int column = 0; column < (kOutputs - 1) * kStride + kWidth; ++column) {
+      const Vec input =
+          in_register(load(element(s.pixels[y][column], kDtype, channel), kDtype, count));
+      INTEL_EXT_UNROLL
+      for (int i = 0; i < kOutputs; ++i) {
+        const int tap = column - i * kStride;
+        if (tap >= 0 && tap < kWidth) sums[i][0] += input * w[tap];
       }
     }
-    INTEL_EXT_UNROLL
-    for (int i = 0; i < kOutputs; ++i) store(s.sums + (x + i) * s.sums_stride, sums[i]);
+  }
+}
+
+// Only AVX-512 loads part of a vector cheaply.
+constexpr bool kTakesPartialVectors = kLanes == 16;
+
+template <Dtype kDtype, int kWidth, int kStride, int kOutputs>
+void sweep(const Sweep& s) {
+  Vec sums[kOutputs][1];
+  float* const kept = s.sums;
+  const int64_t stride = s.sums_stride;
+  int64_t channel = 0;
+  for (; channel + kLanes <= s.channels; channel += kLanes) {
+    sum_window<kDtype, kWidth, kStride>(s, channel, kLanes, sums);
+    if (s.finish) {
+      finish_in_registers(*s.finish, 0, channel, sums);
+    } else {
+      INTEL_EXT_EACH_SUM(sums, store(kept + i * stride + channel, sum));
+    }
+  }
+  if (kTakesPartialVectors && channel < s.channels) {
+    sum_window<kDtype, kWidth, kStride>(s, channel, s.channels % kLanes, sums);
+    INTEL_EXT_EACH_SUM(sums, store(kept + i * stride + channel, sum));
   }
 }
 
 using SweepKernel = void (*)(const Sweep&);
 
-template <int kOutputs>
+template <Dtype kDtype, int kOutputs>
 SweepKernel sweep_for(const Axis& a) {
-  if (a.dilation == 1 && a.stride <= 2) {
-    if (a.kernel == 3) return a.stride == 1 ? sweep<3, 1, kOutputs> : sweep<3, 2, kOutputs>;
-    if (a.kernel == 5) return a.stride == 1 ? sweep<5, 1, kOutputs> : sweep<5, 2, kOutputs>;
-    if (a.kernel == 7) return a.stride == 1 ? sweep<7, 1, kOutputs> : sweep<7, 2, kOutputs>;
-  }
-  return sweep<0, 0, kOutputs>;
+  if (a.kernel == 3)
+    return a.stride == 1 ? sweep<kDtype, 3, 1, kOutputs> : sweep<kDtype, 3, 2, kOutputs>;
+  if (a.kernel == 5)
+    return a.stride == 1 ? sweep<kDtype, 5, 1, kOutputs> : sweep<kDtype, 5, 2, kOutputs>;
+  return a.kernel == 7 && a.stride == 1 ? sweep<kDtype, 7, 1, kOutputs> : nullptr;
 }
 
 struct Plan {
-  Plan(const Convolution& c, const Threads& threads) {
-    const int64_t all_vectors = ceil_div(c.filter.groups * c.filter.outputs, kLanes);
-    workers = workers_for(threads, double(c.batch) * c.height.output * c.width.output *
-                                       all_vectors * (c.filter.inputs * c.filter.taps + 12));
-    columns = even_piece(c.width.output, kStripColumns);
-    const bool sevens = round_up(columns, 7) < round_up(columns, 8);
-    kernel = sevens ? sweep_for<7>(c.width) : sweep_for<8>(c.width);
-    padded_columns = round_up(columns, sevens ? 7 : kMostOutputs);
-    // An odd count of vectors keeps the planes of a line in different cache sets.
-    plane =
-        ((padded_columns - 1) * c.width.stride + (c.width.kernel - 1) * c.width.dilation + 1) | 1;
-    // The ring should fit in L1, but a strip under 128 channels reads memory in pieces too short
-    // for the hardware prefetcher.
-    const int64_t ring_vectors =
-        (24 << 10) / (c.height.kernel * c.filter.inputs * plane * kVectorBytes);
-    vectors = even_piece(all_vectors, max(ring_vectors, ceil_div(128 / kLanes, c.filter.inputs)));
-    deep = ceil_div(all_vectors, vectors);
-    across = ceil_div(c.width.output, columns);
-    const int64_t strips = c.batch * across * deep;
-    const int64_t bands = workers == 1 ? 1 : ceil_div(4 * workers, strips);
-    rows = even_piece(c.height.output, max(7, ceil_div(c.height.output, bands)));
-    down = ceil_div(c.height.output, rows);
-  }
-
-  int workers;
   SweepKernel kernel;
-  int64_t columns, padded_columns, rows, vectors;  // of a task
-  int64_t across, down, deep;                      // tasks
-  int64_t plane;                                   // input columns in a line
+  int64_t outputs;  // in a sweep
+  int64_t columns;  // of the input, that they read
 };
 
-// Copies into `line` what `outputs` channels read of the input columns from `first` on.
-void fill_line(const Convolution& c, const char* row, int64_t first, int64_t outputs, int64_t plane,
-               float* line) {
-  const int64_t begin = clamp(-first, 0, plane);
-  const int64_t end = clamp(c.width.input - first, begin, plane);
-  const int64_t stride = c.width.input_stride;
-  const int32_t inputs = c.filter.inputs;
-  const int shift = __builtin_ctzll(c.filter.outputs);
-  const int64_t channels = (outputs >> shift) * inputs;
-  const int64_t per_vector = (kLanes >> shift) * inputs;
-#define INTEL_EXT_SAME(i) i
-  const Ints group_start = (Ints{INTEL_EXT_EACH_LANE(INTEL_EXT_SAME)} >> shift) * inputs;
-#undef INTEL_EXT_SAME
-  const Dtype rounding = rounding_for(c.input_dtype, c.filter.compute);
-  with_dtype(c.input_dtype, [=](auto dtype) {
-    for (int64_t x = begin; x < end; ++x) {
-      const char* pixel = element(row, dtype, (first + x) * stride);
-      float* to = line + x * kLanes;
-      for (int64_t j = 0; j < channels; j += per_vector) {
-        const Vec v = round_to(load(element(pixel, dtype, j), dtype, channels - j), rounding);
-        if (shift == 0) {
-          store(to, v);
-          to += plane * kLanes;
-          continue;
-        }
-        for (int32_t i = 0; i < inputs; ++i, to += plane * kLanes)
-          store(to, pick_lanes(v, group_start + i));
-      }
-    }
-  });
-  for (int64_t n = ceil_div(outputs, kLanes) * inputs; n > 0; --n, line += plane * kLanes) {
-    for (int64_t x = 0; x < begin; ++x) store(line + x * kLanes, Vec{});
-    for (int64_t x = end; x < plane; ++x) store(line + x * kLanes, Vec{});
-  }
-}
-
-void run_task(const Convolution& c, const Epilogue& epilogue, const Plan& plan, int64_t task) {
-  const Axis& height = c.height;
-  const int64_t inputs = c.filter.inputs;
-  const int64_t channel = task % plan.deep * plan.vectors * kLanes;
-  const int64_t channels = min(plan.vectors * kLanes, c.filter.groups * c.filter.outputs - channel);
-  const int64_t x = task / plan.deep % plan.across * plan.columns;
-  const int64_t columns = min(plan.columns, c.width.output - x);
-  const int64_t first_row = task / (plan.deep * plan.across) % plan.down * plan.rows;
-  const int64_t image = task / (plan.deep * plan.across * plan.down);
-
-  const int64_t sums_stride = plan.vectors * kLanes;
-  const int64_t line_floats = plan.plane * inputs * sums_stride;
-  const int64_t floats = height.kernel * line_floats + plan.padded_columns * sums_stride;
-  float* ring = reinterpret_cast<float*>(scratch(floats * sizeof(float) + height.kernel * 16));
-  float* sums = ring + height.kernel * line_floats;
-  const float** lines = reinterpret_cast<const float**>(ring + floats);
-  int64_t* held = reinterpret_cast<int64_t*>(lines + height.kernel);  // each slot's padded row
-  for (int64_t slot = 0; slot < height.kernel; ++slot) held[slot] = -1;
-
+void run_row(const Convolution& c, const Epilogue& epilogue, const Plan& plan, int64_t row,
+             const char* zeros, Sweep& s) {
+  const Axis &height = c.height, &width = c.width;
+  const int64_t top = row % height.output * height.stride - height.padding;
+  const int64_t first_tap = max(0, -top);
+  s.rows = min(height.kernel, height.input - top) - first_tap;
+  s.weights = static_cast<const float*>(c.packed) + first_tap * width.kernel * kLanes;
+  const int64_t origin =
+      row / height.output * c.batch_stride + (top + first_tap) * height.input_stride;
+  const int64_t pixel_bytes = width.input_stride * size_of(c.input_dtype);
   const Finish finish = finish_for(epilogue);
-  for (int64_t y = first_row; y < min(first_row + plan.rows, height.output); ++y) {
-    int64_t slot = y * height.stride / height.dilation % height.kernel;
-    for (int64_t tap = 0; tap < height.kernel;
-         ++tap, slot = slot + 1 < height.kernel ? slot + 1 : 0) {
-      const int64_t padded_row = y * height.stride + tap * height.dilation;
-      float* line = ring + slot * line_floats;
-      lines[tap] = line;
-      if (held[slot] == padded_row) continue;
-      held[slot] = padded_row;
-      const int64_t row = padded_row - height.padding;
-      if (row < 0 || row >= height.input) {
-        __builtin_memset(line, 0, line_floats * sizeof(float));
-      } else {
-        const int64_t start = image * c.batch_stride + row * height.input_stride +
-                              channel / c.filter.outputs * inputs;
-        fill_line(c, element(c.input, c.input_dtype, start), x * c.width.stride - c.width.padding,
-                  channels, plan.plane, line);
-      }
+
+  for (int64_t x = 0; x < width.output; x += plan.outputs) {
+    const int64_t left = x * width.stride - width.padding;
+    const int64_t begin = clamp(-left, 0, plan.columns);
+    const int64_t end = clamp(width.input - left, begin, plan.columns);
+    for (int64_t y = 0; y < s.rows; ++y) {
+      const char* pixel =
+          element(c.input, c.input_dtype,
+                  origin + y * height.input_stride + (left + begin) * width.input_stride);
+      int64_t i = 0;
+      for (; i < begin; ++i) s.pixels[y][i] = zeros;
+      for (; i < end; ++i, pixel += pixel_bytes) s.pixels[y][i] = pixel;
+      for (; i < plan.columns; ++i) s.pixels[y][i] = zeros;
     }
-    const Region region = {(image * height.output + y) * c.width.output + x, channel, columns,
-                           channels};
-    for (int64_t j = 0; j < channels; j += kLanes) {
-      const float* weights =
-          static_cast<const float*>(c.packed) + (channel + j) * inputs * c.filter.taps;
-      plan.kernel({lines, j * inputs * plan.plane, weights, inputs, plan.plane * kLanes,
-                   height.kernel, &c.width, columns, sums + j, sums_stride});
-    }
-    finish(epilogue, sums, sums_stride, region);
+    Region region = {row * width.output + x, 0, min(plan.outputs, width.output - x), s.channels};
+    const QuickFinish quick = quick_finish(epilogue, region);
+    s.finish = is_quick(epilogue) && region.rows == plan.outputs ? &quick : nullptr;
+    plan.kernel(s);
+    region.column = s.finish ? s.channels / kLanes * kLanes : 0;
+    region.columns -= region.column;
+    if (region.columns > 0) finish(epilogue, s.sums + region.column, s.sums_stride, region);
   }
+  s.finish = nullptr;
 }
 
 }  // namespace
 
-void depthwise_convolution(const Convolution& c, const Epilogue& epilogue, const Threads& threads) {
-  const Plan plan(c, threads);
-  parallel(threads, plan.workers, c.batch * plan.down * plan.across * plan.deep, [&](Tasks& tasks) {
-    for (int64_t task; (task = tasks.next()) >= 0;) run_task(c, epilogue, plan, task);
+bool depthwise_convolution(const Convolution& c, const Epilogue& epilogue, const Threads& threads) {
+  const Filter& f = c.filter;
+  if (f.inputs != 1 || f.outputs != 1 || c.width.stride > 2 || c.width.dilation != 1 ||
+      c.height.dilation != 1 || c.height.kernel > kMostTaps ||
+      rounding_for(c.input_dtype, f.compute) != Dtype::f32 ||
+      (f.groups % kLanes != 0 && !kTakesPartialVectors)) {
+    return false;
+  }
+  const bool sevens = round_up(c.width.output, 7) < round_up(c.width.output, 8);
+  Plan plan = {nullptr, sevens ? 7 : kMostOutputs, 0};
+  plan.columns = (plan.outputs - 1) * c.width.stride + c.width.kernel;
+  with_dtype(c.input_dtype, [&](auto dtype) {
+    constexpr Dtype kDtype = decltype(dtype)::kDtype;
+    plan.kernel = sevens ? sweep_for<kDtype, 7>(c.width) : sweep_for<kDtype, 8>(c.width);
   });
+  if (!plan.kernel) return false;
+
+  const int64_t rows = c.batch * c.height.output;
+  const int64_t padded = round_up(f.groups, kLanes);
+  const int workers =
+      workers_for(threads, double(rows) * c.width.output * padded / kLanes * (f.taps + 8));
+  parallel(threads, workers, rows, [&](Tasks& tasks) {
+    Sweep sweep;
+    sweep.taps = f.taps;
+    sweep.channels = f.groups;
+    sweep.sums_stride = padded;
+    char* zeros;
+    carve_scratch([&](const auto& take) {
+      take(zeros, padded * sizeof(float));
+      take(sweep.sums, kMostOutputs * padded * sizeof(float));
+    });
+    __builtin_memset(zeros, 0, padded * sizeof(float));
+    for (int64_t row; (row = tasks.next()) >= 0;) run_row(c, epilogue, plan, row, zeros, sweep);
+  });
+  return true;
 }
 
 }  // namespace intel_ext::cpu::INTEL_EXT_TARGET

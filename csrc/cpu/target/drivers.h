@@ -6,8 +6,17 @@
 namespace intel_ext::cpu::INTEL_EXT_TARGET {
 
 void dense_convolution(const Convolution&, const Epilogue&, const Threads&);
-void depthwise_convolution(const Convolution&, const Epilogue&, const Threads&);
+void narrow_convolution(const Convolution&, const Epilogue&, const Threads&);
+// These return false, with the output unspecified, to leave the layer to one of the two above.
+bool depthwise_convolution(const Convolution&, const Epilogue&, const Threads&);
+bool winograd_convolution(const Convolution&, const Epilogue&, const Threads&);
 void many_row_linear(const Linear&, const Epilogue&, const Threads&);
 void few_row_linear(const Linear&, const Epilogue&, const Threads&);
+void product(const Product&, const Epilogue&, const Threads&);
+bool attention(const Attention&, const Threads&);
+void max_pool(const Pooling&, const Threads&);
+void mean_pool(const Pooling&, const Threads&);
+void gate(const Pooling&, const Threads&);
+void layer_norm(const LayerNorm&, const Threads&);
 
 }  // namespace intel_ext::cpu::INTEL_EXT_TARGET

@@ -64,6 +64,7 @@ INTEL_EXT_INLINE constexpr Dtype rounding_for(Dtype dtype, Dtype precision) {
 
 template <Dtype kValue>
 struct DtypeConstant {
+  static constexpr Dtype kDtype = kValue;
   constexpr operator Dtype() const { return kValue; }
 };
 

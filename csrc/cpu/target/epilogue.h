@@ -20,21 +20,22 @@ Finish finish_for(const Epilogue& epilogue);
 
 // Whether tiles of whole vectors can apply this epilogue themselves.
 inline bool is_quick(const Epilogue& e) {
-  const bool clamps = e.activation == Activation::none || e.activation == Activation::clamp;
-  return clamps && !e.after.data && e.out.dtype != Dtype::f16 &&
+  using enum Activation;
+  return (e.activation == none || e.activation == clamp || e.activation == hardswish) &&
+         !e.after.data && e.out.dtype != Dtype::f16 &&
          (!e.before.data || e.before.dtype == e.out.dtype);
 }
 
 INTEL_EXT_INLINE QuickFinish quick_finish(const Epilogue& e, const Region& r) {
-  const bool clamps = e.activation == Activation::clamp;
   return {e.scale + r.column,
           e.shift + r.column,
           e.before.data ? element(e.before, r.row, r.column) : nullptr,
           e.before.stride,
           element(e.out, r.row, r.column),
           e.out.stride,
-          clamps ? e.alpha : -__builtin_inff(),
-          clamps ? e.beta : __builtin_inff(),
+          e.activation,
+          e.alpha,
+          e.beta,
           e.out.dtype};
 }
 

@@ -63,7 +63,7 @@ void dot_rows(const Dots& dots, Dtype weight, int64_t rows) {
   if constexpr (kRows > 1) {
     if (rows < kRows) return dot_rows<kRows - 1>(dots, weight, rows);
   }
-  with_dtype(weight, [&](auto dtype) { dot<decltype(dtype){}.operator Dtype(), kRows>(dots); });
+  with_dtype(weight, [&](auto dtype) { dot<decltype(dtype)::kDtype, kRows>(dots); });
 }
 
 }  // namespace

@@ -14,6 +14,8 @@ namespace {
 // Outputs in a task: a multiple of both tile heights and of every vector width.
 constexpr int64_t kStrip = 48;
 constexpr int64_t kMostRows = 256;
+// Weight rows that pass over all panels together: whole tiles, for all but the narrowest panels.
+constexpr int64_t kBand = kRegisters == 32 ? 24 : 12;
 
 struct Plan {
   Plan(const Linear& l, const Threads& threads)
@@ -51,7 +53,7 @@ class Worker {
       : l_(linear), plan_(plan), epilogue_(epilogue), finish_(finish_for(epilogue)) {
     const int64_t panel_floats = plan.block_rows * plan.steps;
     const int64_t sum_floats = kStrip * plan.block_rows;
-    const int64_t staged_floats = max(kLanes, kMaxRows) * staged_stride();
+    const int64_t staged_floats = max(kLanes, kBand) * staged_stride();
     panels_ = reinterpret_cast<float*>(
         scratch((panel_floats + sum_floats + kStrip * kLanes + staged_floats) * sizeof(float)));
     sums_ = panels_ + panel_floats;
@@ -63,14 +65,12 @@ class Worker {
     enter_block(task / plan_.strips * plan_.block_rows);
     const int64_t first = task % plan_.strips * kStrip;
     const int64_t outputs = min(kStrip, l_.outputs - first);
-    const int64_t height = tile_rows(plan_.width / kLanes);
     for (int64_t step = 0; step < plan_.steps; step += plan_.slab_steps) {
-      for (int64_t i = 0; i < outputs; i += height) {
-        // Each tile fetches its share of the rows that the epilogue will touch.
-        const int64_t from = rows_ * i / outputs,
-                      until = rows_ * min(outputs, i + height) / outputs;
+      for (int64_t i = 0; i < outputs; i += kBand) {
+        // Each band fetches its share of the rows that the epilogue will touch.
+        const int64_t from = rows_ * i / outputs, until = rows_ * min(outputs, i + kBand) / outputs;
         prefetch_region(epilogue_, {first_row_ + from, first, until - from, outputs});
-        multiply(first + i, min(height, outputs - i), step, sums_ + i * plan_.block_rows);
+        multiply(first + i, min(kBand, outputs - i), step, sums_ + i * plan_.block_rows);
       }
     }
     for (int64_t row = 0; row < rows_; row += kLanes) {
@@ -101,6 +101,9 @@ class Worker {
     if (first_row == first_row_) return;
     first_row_ = first_row;
     rows_ = min(plan_.block_rows, l_.rows - first_row);
+    band_tiles_ = 0;
+    for (int64_t row = 0; row < rows_; row += plan_.width)
+      band_tiles_ += tiles_in(kBand, width_at(row));
     for (int64_t row = 0; row < rows_; row += kLanes) {
       const int64_t panel_row = row / plan_.width * plan_.width;
       const int64_t width = width_at(panel_row);
@@ -125,29 +128,22 @@ class Worker {
     const int64_t steps = min(plan_.slab_steps, plan_.steps - step);
     Rows weights = {element(l_.weight, output, step * plan_.step_elements), l_.weight.dtype,
                     l_.weight.stride};
+    // Meanwhile the next band is fetched; with several slabs, this one's share of the next strip.
     const int64_t row_bytes = weights.stride * size_of(weights.dtype);
-    const int64_t slab_bytes = steps * plan_.step_elements * size_of(weights.dtype);
-    const uintptr_t next_rows = reinterpret_cast<uintptr_t>(weights.data) + height * row_bytes;
+    const int64_t band_bytes = height * row_bytes;
+    const int64_t lead =
+        steps == plan_.steps ? band_bytes : kStrip * row_bytes + band_bytes * step / plan_.steps;
+    const int64_t all_bytes = (l_.outputs - 1) * row_bytes + l_.inputs * size_of(weights.dtype);
+    Prefetch prefetch = prefetch_of(l_.weight.data, all_bytes, output * row_bytes + lead,
+                                    band_bytes * steps / plan_.steps, steps * band_tiles_);
     if (plan_.stage_weights) weights = stage(l_.weight, output, height, step, steps);
 
-    const char* rows[kMaxRows];
-    for (int64_t i = 0; i < height; ++i) rows[i] = element(weights, i, 0);
-    // The sum is cut into one run for each weight row of the next tile, which the run prefetches;
-    // the panels share out that row.
-    Run runs[kMaxRows];
-    const int64_t run_steps = ceil_div(steps, height);
-    int64_t run_count = 0;
-    for (int64_t at = 0; at < steps; at += run_steps) {
-      runs[run_count++] = {at * kStepBytes, min(run_steps, steps - at)};
-    }
-    const int64_t pace = ceil_div(slab_bytes, run_steps * ceil_div(rows_, plan_.width));
-    Prefetch prefetch = {next_rows, pace, row_bytes - pace * run_steps};
-    for (int64_t row = 0; row < rows_; row += plan_.width, prefetch.address += pace * run_steps) {
+    for (int64_t row = 0; row < rows_; row += plan_.width) {
       const int64_t width = width_at(row);
-      const float* panel = panels_ + row * plan_.steps + step * width;
-      tile_kernel(height, width / kLanes, uses_pairs(l_.compute))(
-          {rows, runs, run_count, reinterpret_cast<const char*>(panel), sums + row,
-           plan_.block_rows, step > 0, prefetch});
+      multiply_strip({weights.data, weights.stride * size_of(weights.dtype), height, steps,
+                      panels_ + row * plan_.steps + step * width, width, uses_pairs(l_.compute),
+                      sums + row, plan_.block_rows, step > 0},
+                     prefetch);
     }
   }
 
@@ -161,6 +157,7 @@ class Worker {
   float* staged_;
   int64_t first_row_ = -1;
   int64_t rows_ = 0;
+  int64_t band_tiles_ = 0;
 };
 
 }  // namespace

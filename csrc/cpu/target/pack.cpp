@@ -28,7 +28,7 @@ void scatter_steps(const Filter& f, bool channels_last, const float* lanes, char
     };
     if (uses_pairs(f.compute)) {
       for (int64_t c = 0; c < f.inputs; c += 2, to += step_bytes) {
-        store(to, (Vec)((Bits)get(c) >> 16 | ((Bits)get(c + 1) & 0xffff0000)));
+        store(to, pair_up(get(c), get(c + 1)));
       }
     } else {
       for (int64_t c = 0; c < f.inputs; ++c, to += step_bytes) store(to, get(c), f.compute);

@@ -18,6 +18,37 @@ constexpr int64_t even_piece(int64_t total, int64_t limit) {
   return ceil_div(total, ceil_div(total, limit));
 }
 
+struct Span {
+  int64_t first;
+  int64_t count;
+};
+
+// `total` cut into as few pieces of at most `limit` as can be, which differ by at most one. As the
+// rows of tiles, that leaves no last tile so thin that it waits on FMA latency.
+struct Pieces {
+  Pieces() = default;
+  Pieces(int64_t total, int64_t limit)
+      : count(ceil_div(total, limit)), least(total / count), longer(total % count) {}
+  Span operator[](int64_t i) const { return {i * least + min(i, longer), least + (i < longer)}; }
+
+  int64_t count = 0;
+  int64_t least = 0;
+  int64_t longer = 0;  // how many have one more
+};
+
+// Lays arrays out in this thread's scratch memory. `place(take)` is called twice, to measure and to
+// assign, and calls `take(pointer, bytes)` for each array.
+template <class Place>
+void carve_scratch(const Place& place) {
+  int64_t total = 0;
+  place([&](auto&, int64_t bytes) { total += round_up(bytes, kCacheLine); });
+  char* next = scratch(total);
+  place([&]<class T>(T*& pointer, int64_t bytes) {
+    pointer = reinterpret_cast<T*>(next);
+    next += round_up(bytes, kCacheLine);
+  });
+}
+
 // Runs `work(Tasks&)` on each worker.
 template <class Work>
 void parallel(const Threads& threads, int workers, int64_t count, const Work& work) {

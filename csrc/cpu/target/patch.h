@@ -9,11 +9,6 @@
 
 namespace intel_ext::cpu::INTEL_EXT_TARGET {
 
-struct Span {
-  int64_t first;
-  int64_t count;
-};
-
 // Output pixels that are consecutive in memory: whole images, whole rows, or part of one row.
 struct Block {
   Span images;

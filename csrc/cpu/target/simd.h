@@ -44,6 +44,14 @@ typedef uint16_t Halves __attribute__((vector_size(kVectorBytes / 2)));
 // x - 0 is x for every x, negative zero included, so the compiler drops the subtraction.
 INTEL_EXT_INLINE Vec splat(float x) { return x - Vec{}; }
 
+// Keeps the compiler from loading `x` again for each of its uses.
+INTEL_EXT_INLINE Vec in_register(Vec x) {
+#if INTEL_EXT_AVX2 || INTEL_EXT_AVX512
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 // Both return `x` when it is NaN.
 #if INTEL_EXT_AVX512
 INTEL_EXT_INLINE Vec at_least(Vec x, Vec low) { return _mm512_max_ps(low, x); }
@@ -198,6 +206,13 @@ INTEL_EXT_INLINE Vec add_pair_products(Vec sum, Vec a, Vec b) {
 #else
 #define INTEL_EXT_EACH_LANE(f) f(0), f(1), f(2), f(3)
 #endif
+
+INTEL_EXT_INLINE Ints lane_numbers() {
+#define INTEL_EXT_SAME(i) i
+  return Ints{INTEL_EXT_EACH_LANE(INTEL_EXT_SAME)};
+#undef INTEL_EXT_SAME
+}
+
 #if defined(__clang__)
 #define INTEL_EXT_SHUFFLE(a, b, f) __builtin_shufflevector(a, b, INTEL_EXT_EACH_LANE(f))
 #else
@@ -207,6 +222,20 @@ INTEL_EXT_INLINE Vec add_pair_products(Vec sum, Vec a, Vec b) {
 // Trades the lanes of `a` whose index has `kBit` set for the lanes of `b` whose index has not.
 template <int kBit>
 INTEL_EXT_INLINE void trade_lanes(Vec& a, Vec& b) {
+#if INTEL_EXT_AVX2
+  // The compiler's choice is shuffles across the halves, which early Zen cores run slowly.
+  const Vec x = a, y = b;
+  if constexpr (kBit == 1) {
+    a = _mm256_blend_ps(x, _mm256_moveldup_ps(y), 0xaa);
+    b = _mm256_blend_ps(_mm256_movehdup_ps(x), y, 0xaa);
+  } else if constexpr (kBit == 2) {
+    a = _mm256_shuffle_ps(x, y, 0x44);
+    b = _mm256_shuffle_ps(x, y, 0xee);
+  } else {
+    a = _mm256_insertf128_ps(x, _mm256_castps256_ps128(y), 1);
+    b = _mm256_blend_ps(_mm256_castps128_ps256(_mm256_extractf128_ps(x, 1)), y, 0xf0);
+  }
+#else
 #define INTEL_EXT_LOW(i) ((i & kBit) ? kLanes + i - kBit : i)
 #define INTEL_EXT_HIGH(i) ((i & kBit) ? kLanes + i : i + kBit)
   const Vec low = INTEL_EXT_SHUFFLE(a, b, INTEL_EXT_LOW);
@@ -214,6 +243,7 @@ INTEL_EXT_INLINE void trade_lanes(Vec& a, Vec& b) {
   a = low;
 #undef INTEL_EXT_LOW
 #undef INTEL_EXT_HIGH
+#endif
 }
 
 // Transposes a square by exchanging each bit of the row index with that bit of the lane index.

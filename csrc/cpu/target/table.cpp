@@ -9,7 +9,11 @@ namespace intel_ext::cpu::INTEL_EXT_TARGET {
 namespace {
 
 void convolution(const Convolution& c, const Epilogue& epilogue, const Threads& threads) {
-  (is_depthwise(c.filter) ? depthwise_convolution : dense_convolution)(c, epilogue, threads);
+  if (is_depthwise(c.filter)) {
+    if (!depthwise_convolution(c, epilogue, threads)) narrow_convolution(c, epilogue, threads);
+  } else if (!c.winograd || !winograd_convolution(c, epilogue, threads)) {
+    dense_convolution(c, epilogue, threads);
+  }
 }
 
 void linear(const Linear& l, const Epilogue& epilogue, const Threads& threads) {
@@ -20,8 +24,9 @@ void linear(const Linear& l, const Epilogue& epilogue, const Threads& threads) {
 
 }  // namespace
 
-extern const Kernels kKernels = {kLanes,    kNativeBf16, is_depthwise, packed_bytes,
-                                 pack,      convolution, linear,       epilogue,
-                                 fold_norm, transpose,   convert};
+extern const Kernels kKernels = {kLanes,      kNativeBf16, is_depthwise, packed_bytes, pack,
+                                 convolution, linear,      product,      attention,    max_pool,
+                                 mean_pool,   gate,        layer_norm,   epilogue,     fold_norm,
+                                 transpose,   convert};
 
 }  // namespace intel_ext::cpu::INTEL_EXT_TARGET

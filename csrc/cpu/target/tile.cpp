@@ -3,105 +3,96 @@
 namespace intel_ext::cpu::INTEL_EXT_TARGET {
 namespace {
 
-template <Dtype kDtype, int kRows, int kVectors>
-INTEL_EXT_INLINE void finish_in_registers(const QuickFinish f, Vec (&sums)[kRows][kVectors]) {
-  INTEL_EXT_UNROLL
-  for (int j = 0; j < kVectors; ++j) {
-    const Vec scale = load(f.scale + j * kLanes);
-    const Vec shift = load(f.shift + j * kLanes);
+// The smaller side of the tile stays in registers, and the other passes through one.
+template <int kRows, int kVectors, bool kPairs>
+INTEL_EXT_INLINE void step(Vec (&sums)[kRows][kVectors], const char* (&rows)[kRows], int64_t at,
+                           const char* panel) {
+  const auto broadcast = [&](int i) __attribute__((always_inline)) {
+    float scalar;
+    __builtin_memcpy(&scalar, rows[i] + at, sizeof scalar);
+    return splat(scalar);
+  };
+  const auto add = [](Vec& sum, Vec a, Vec b) __attribute__((always_inline)) {
+    sum = kPairs ? add_pair_products(sum, b, a) : sum + a * b;
+  };
+  if constexpr (kRows >= kVectors) {
+    Vec b[kVectors];
     INTEL_EXT_UNROLL
-    for (int i = 0; i < kRows; ++i) sums[i][j] = sums[i][j] * scale + shift;
-  }
-  const Vec low = splat(f.low);
-  const Vec high = splat(f.high);
-  INTEL_EXT_UNROLL
-  for (int i = 0; i < kRows; ++i) {
-    if (f.residual) {
+    for (int j = 0; j < kVectors; ++j) b[j] = in_register(load(panel + j * kVectorBytes));
+    INTEL_EXT_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      const Vec a = broadcast(i);
       INTEL_EXT_UNROLL
-      for (int j = 0; j < kVectors; ++j) {
-        sums[i][j] += load(element(f.residual, kDtype, i * f.residual_stride + j * kLanes), kDtype);
-      }
+      for (int j = 0; j < kVectors; ++j) add(sums[i][j], a, b[j]);
     }
+  } else {
+    Vec a[kRows];
+    INTEL_EXT_UNROLL
+    for (int i = 0; i < kRows; ++i) a[i] = broadcast(i);
     INTEL_EXT_UNROLL
     for (int j = 0; j < kVectors; ++j) {
-      const Vec y = at_most(at_least(sums[i][j], low), high);
-      store(element(f.out, kDtype, i * f.out_stride + j * kLanes), y, kDtype);
+      const Vec b = in_register(load(panel + j * kVectorBytes));
+      INTEL_EXT_UNROLL
+      for (int i = 0; i < kRows; ++i) add(sums[i][j], a[i], b);
     }
   }
 }
 
+// `span` is whole tiles.
 template <int kRows, int kVectors, bool kPairs>
-void multiply(const Tile& tile) {
-  Vec sums[kRows][kVectors];
-  const char* rows[kRows];
-  INTEL_EXT_UNROLL
-  for (int i = 0; i < kRows; ++i) {
-    rows[i] = tile.rows[i];
-    INTEL_EXT_UNROLL
-    for (int j = 0; j < kVectors; ++j) sums[i][j] = Vec{};
-  }
-  const char* panel = tile.panel;
-  uintptr_t ahead = tile.prefetch.address;
-  const int64_t ahead_step = tile.prefetch.per_step;
-
-  const auto step = [&](int64_t at) __attribute__((always_inline)) {
-    Vec b[kVectors];
-    INTEL_EXT_UNROLL
-    for (int j = 0; j < kVectors; ++j) b[j] = load(panel + j * kVectorBytes);
-    panel += kVectors * kVectorBytes;
-    INTEL_EXT_UNROLL
-    for (int i = 0; i < kRows; ++i) {
-      float scalar;
-      __builtin_memcpy(&scalar, rows[i] + at, sizeof scalar);
-      const Vec a = splat(scalar);
+void multiply_tiles(const Tiles& t, Span span, Prefetch& prefetch) {
+  const char* ahead = prefetch.address;
+  const int64_t ahead_step = prefetch.per_step;
+  for (int64_t row = span.first; row < span.first + span.count; row += kRows) {
+    const char* rows[kRows];
+    if (t.rows) {
       INTEL_EXT_UNROLL
-      for (int j = 0; j < kVectors; ++j) {
-        sums[i][j] = kPairs ? add_pair_products(sums[i][j], b[j], a) : sums[i][j] + a * b[j];
+      for (int i = 0; i < kRows; ++i) rows[i] = t.rows[row + i];
+    } else {
+      INTEL_EXT_UNROLL
+      for (int i = 0; i < kRows; ++i) {
+        rows[i] = static_cast<const char*>(t.first_row) + (row + i) * t.row_bytes;
       }
     }
-  };
+    if (t.finish) prefetch_tile<kRows, kVectors>(*t.finish, row);
 
-  for (int64_t r = 0; r < tile.run_count; ++r) {
-    int64_t at = tile.runs[r].offset;
-    const int64_t end = at + tile.runs[r].steps * kStepBytes;
+    Vec sums[kRows][kVectors];
+    INTEL_EXT_EACH_SUM(sums, sum = Vec{});
+    const char* panel = static_cast<const char*>(t.panel);
+    const Run* run = t.runs;
     do {
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
-      ahead += ahead_step;
-      step(at);
-      at += kStepBytes;
-    } while (at != end);
-    ahead += tile.prefetch.per_run;
-  }
+      int64_t at = run->offset;
+      const int64_t end = at + run->steps * kStepBytes;
+      do {
+        __builtin_prefetch(ahead, 0, 2);
+        ahead += ahead_step;
+        step<kRows, kVectors, kPairs>(sums, rows, at, panel);
+        panel += kVectors * kVectorBytes;
+        at += kStepBytes;
+      } while (at != end);
+    } while (++run != t.runs + t.run_count);
 
-  // Adding earlier sums last keeps the rounding error of a long sum near that of one block.
-  float* const out = tile.sums;
-  const int64_t stride = tile.sums_stride;
-  if (tile.accumulate) {
-    INTEL_EXT_UNROLL
-    for (int n = 0; n < kRows * kVectors; ++n) {
-      sums[n / kVectors][n % kVectors] += load(out + n / kVectors * stride + n % kVectors * kLanes);
+    // Adding earlier sums last keeps the rounding error of a long sum near that of one block.
+    const int64_t stride = t.sums_stride;
+    float* const kept = t.sums + row * stride;
+    if (t.accumulate) INTEL_EXT_EACH_SUM(sums, sum += load(kept + i * stride + j));
+    if (t.finish) {
+      finish_in_registers(*t.finish, row, 0, sums);
+    } else {
+      INTEL_EXT_EACH_SUM(sums, store(kept + i * stride + j, sum));
     }
   }
-  if (!tile.finish) {
-    INTEL_EXT_UNROLL
-    for (int n = 0; n < kRows * kVectors; ++n) {
-      store(out + n / kVectors * stride + n % kVectors * kLanes, sums[n / kVectors][n % kVectors]);
-    }
-  } else if (tile.finish->dtype == Dtype::f32) {
-    finish_in_registers<Dtype::f32>(*tile.finish, sums);
-  } else {
-    finish_in_registers<Dtype::bf16>(*tile.finish, sums);
-  }
+  prefetch.address = ahead;
 }
 
 struct Table {
-  TileKernel kernels[2][kMaxVectors][kMaxRows];
+  void (*kernels[2][kMaxVectors][kMaxRows])(const Tiles&, Span, Prefetch&);
 };
 
 template <int kRows = 1, int kVectors = 1>
 constexpr Table fill(Table table) {
-  table.kernels[0][kVectors - 1][kRows - 1] = multiply<kRows, kVectors, false>;
-  table.kernels[1][kVectors - 1][kRows - 1] = multiply<kRows, kVectors, kNativeBf16>;
+  table.kernels[0][kVectors - 1][kRows - 1] = multiply_tiles<kRows, kVectors, false>;
+  table.kernels[1][kVectors - 1][kRows - 1] = multiply_tiles<kRows, kVectors, kNativeBf16>;
   if constexpr (kRows < tile_rows(kVectors)) {
     return fill<kRows + 1, kVectors>(table);
   } else if constexpr (kVectors < kMaxVectors) {
@@ -113,10 +104,27 @@ constexpr Table fill(Table table) {
 
 constexpr Table kTable = fill({});
 
+template <int kVectors = 1>
+INTEL_EXT_INLINE void multiply_by_width(const Tiles& tiles, Prefetch& prefetch) {
+  if constexpr (kVectors < kMaxVectors) {
+    if (tiles.width != kVectors * kLanes) return multiply_by_width<kVectors + 1>(tiles, prefetch);
+  }
+  constexpr int64_t kRows = tile_rows(kVectors);
+  const auto& kernels = kTable.kernels[tiles.pairs][kVectors - 1];
+  // The last two tiles share what is left evenly: a tile of one row would wait on FMA latency.
+  const int64_t extra = tiles.count % kRows;
+  int64_t row = extra ? max(0, tiles.count - extra - kRows) : tiles.count;
+  if (row > 0) kernels[kRows - 1](tiles, {0, row}, prefetch);
+  while (row < tiles.count) {
+    const int64_t left = tiles.count - row;
+    const int64_t rows = left <= kRows ? left : left / 2;
+    kernels[rows - 1](tiles, {row, rows}, prefetch);
+    row += rows;
+  }
+}
+
 }  // namespace
 
-TileKernel tile_kernel(int64_t rows, int64_t vectors, bool pairs) {
-  return kTable.kernels[pairs][vectors - 1][rows - 1];
-}
+void multiply(const Tiles& tiles, Prefetch& prefetch) { multiply_by_width(tiles, prefetch); }
 
 }  // namespace intel_ext::cpu::INTEL_EXT_TARGET

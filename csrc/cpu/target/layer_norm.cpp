@@ -1,0 +1,84 @@
+// LayerNorm, a row at a time, in three passes, of which the last two find the row in L1.
+
+#include "cpu/target/copy.h"
+#include "cpu/target/drivers.h"
+#include "cpu/target/partition.h"
+
+namespace intel_ext::cpu::INTEL_EXT_TARGET {
+namespace {
+
+// Four sums hide the adder's latency. Added to the total every 64 vectors, they keep the rounding
+// error of a long row small.
+template <class Term>
+INTEL_EXT_INLINE float sum_of(int64_t columns, const Term& term) {
+  Vec total = {};
+  int64_t j = 0;
+  while (j + 4 * kLanes <= columns) {
+    Vec sums[4] = {};
+    for (const int64_t end = min(columns, j + 64 * kLanes); j + 4 * kLanes <= end;
+         j += 4 * kLanes) {
+      INTEL_EXT_UNROLL
+      for (int v = 0; v < 4; ++v) sums[v] += term(j + v * kLanes, kLanes);
+    }
+    total += sums[0] + sums[1] + (sums[2] + sums[3]);
+  }
+  for (; j < columns; j += kLanes) {
+    const int32_t count = static_cast<int32_t>(min(kLanes, columns - j));
+    total += lane_numbers() < count ? term(j, count) : Vec{};
+  }
+  return sum_lanes(total);
+}
+
+template <Dtype kDtype>
+void normalize_row(const LayerNorm n, int64_t row, const float* weight, const float* bias) {
+  const char* input = element(n.input, kDtype, row * n.columns);
+  const auto value = [&](int64_t j, int64_t count) __attribute__((always_inline)) {
+    return load(element(input, kDtype, j), kDtype, count);
+  };
+  const float mean = sum_of(n.columns, value) / n.columns;
+  const float squares =
+      sum_of(n.columns, [&](int64_t j, int64_t count) __attribute__((always_inline)) {
+        const Vec centred = value(j, count) - mean;
+        return centred * centred;
+      });
+  const float inverse = 1 / __builtin_sqrtf(squares / n.columns + n.epsilon);
+  store(element(n.mean, n.parameter_dtype, row), splat(mean), n.parameter_dtype, 1);
+  store(element(n.inverse_deviation, n.parameter_dtype, row), splat(inverse), n.parameter_dtype, 1);
+
+  char* out = element(n.out, kDtype, row * n.columns);
+  const auto vector = [&](int64_t j, int64_t count) __attribute__((always_inline)) {
+    const Vec y = (value(j, count) - mean) * inverse * load(weight + j) + load(bias + j);
+    store(element(out, kDtype, j), y, kDtype, count);
+  };
+  int64_t j = 0;
+  for (; j + kLanes <= n.columns; j += kLanes) vector(j, kLanes);
+  if (j < n.columns) vector(j, n.columns - j);
+}
+
+}  // namespace
+
+void layer_norm(const LayerNorm& n, const Threads& threads) {
+  const int64_t padded = round_up(n.columns, kLanes);
+  const Pieces bands(n.rows, ceil_div(8192, padded));
+  parallel(threads, workers_for(threads, n.rows * (8.0 * padded / kLanes + 60)), bands.count,
+           [&](Tasks& tasks) {
+             float* weight = reinterpret_cast<float*>(scratch(2 * padded * sizeof(float)));
+             float* bias = weight + padded;
+             const auto widen = [&](float* to, const void* from, float absent) {
+               for (int64_t j = from ? padded - kLanes : 0; j < padded; j += kLanes)
+                 store(to + j, splat(absent));
+               if (from) convert(to, Dtype::f32, from, n.parameter_dtype, n.columns, Dtype::f32);
+             };
+             widen(weight, n.weight, 1);
+             widen(bias, n.bias, 0);
+             with_dtype(n.dtype, [&](auto dtype) {
+               for (int64_t task; (task = tasks.next()) >= 0;) {
+                 const auto [first, count] = bands[task];
+                 for (int64_t i = 0; i < count; ++i)
+                   normalize_row<decltype(dtype)::kDtype>(n, first + i, weight, bias);
+               }
+             });
+           });
+}
+
+}  // namespace intel_ext::cpu::INTEL_EXT_TARGET

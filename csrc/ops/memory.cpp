@@ -1,0 +1,134 @@
+#include "ops/memory.h"
+
+#include <ATen/EmptyTensor.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/util/strides.h>
+#include <pthread.h>
+#include <sys/mman.h>
+
+#include <map>
+#include <mutex>
+
+#include "cpu/runtime.h"
+#include "ops/steps.h"
+
+namespace intel_ext::ops {
+namespace {
+
+// ResNet-50 at batch 32 fits. Only the pages that were used take memory.
+constexpr size_t kArenaBytes = size_t{512} << 20;
+// malloc keeps smaller blocks by itself.
+constexpr size_t kSmallestBlock = 32 << 10;
+
+// Advises the huge pages that lie wholly inside the range.
+void advise(const void* start, size_t bytes, int advice) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(start);
+  const uintptr_t first = (address + cpu::kHugePage - 1) / cpu::kHugePage * cpu::kHugePage;
+  const uintptr_t end = (address + bytes) / cpu::kHugePage * cpu::kHugePage;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, advice);
+}
+
+class Arena {
+ public:
+  // Never destroyed, since results may be freed after static destructors have run.
+  static Arena& get() {
+    static Arena* instance = [] {
+      const auto unlock = [] { get().mutex_.unlock(); };
+      pthread_atfork([] { get().mutex_.lock(); }, unlock, unlock);
+      return new Arena;
+    }();
+    return *instance;
+  }
+
+  // Null if there is no room.
+  void* take(size_t bytes) {
+    bytes = (bytes + cpu::kCacheLine - 1) / cpu::kCacheLine * cpu::kCacheLine;
+    const std::lock_guard lock(mutex_);
+    const auto gap = std::ranges::find_if(gaps_, [&](const auto& g) { return g.second >= bytes; });
+    if (gap == gaps_.end()) return nullptr;
+    const auto [start, size] = *gap;
+    blocks_.emplace(start, bytes);
+    auto entry = gaps_.extract(gap);
+    if (size > bytes) {
+      entry.key() = start + bytes;
+      entry.mapped() = size - bytes;
+      gaps_.insert(std::move(entry));
+    }
+    return start;
+  }
+
+  void give_back(void* start) {
+    const std::lock_guard lock(mutex_);
+    const auto join_next = [&](auto gap) {
+      const auto next = std::next(gap);
+      if (next == gaps_.end() || gap->first + gap->second != next->first) return;
+      gap->second += next->second;
+      gaps_.erase(next);
+    };
+    const auto gap = gaps_.insert(blocks_.extract(static_cast<char*>(start))).position;
+    join_next(gap);
+    if (gap != gaps_.begin()) join_next(std::prev(gap));
+  }
+
+  void trim() {
+    const std::lock_guard lock(mutex_);
+    for (const auto& [start, size] : gaps_) advise(start, size, MADV_DONTNEED);
+  }
+
+ private:
+  Arena() {
+    void* range = mmap(nullptr, kArenaBytes + cpu::kHugePage, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    size_t space = kArenaBytes + cpu::kHugePage;
+    if (range == MAP_FAILED || !std::align(cpu::kHugePage, kArenaBytes, range, space)) return;
+    advise(range, kArenaBytes, MADV_HUGEPAGE);
+    gaps_.emplace(static_cast<char*>(range), kArenaBytes);
+  }
+
+  std::mutex mutex_;
+  std::map<char*, size_t> gaps_;    // sizes, by address
+  std::map<char*, size_t> blocks_;  // likewise
+};
+
+void free_block(void* data) {
+  c10::profiledCPUMemoryReporter().Delete(data);
+  Arena::get().give_back(data);
+}
+
+struct ResultAllocator final : c10::Allocator {
+  c10::DataPtr allocate(size_t bytes) override {
+    const bool fits = bytes >= kSmallestBlock && bytes <= kArenaBytes;
+    void* data = fits ? Arena::get().take(bytes) : nullptr;
+    if (data == nullptr) return c10::GetCPUAllocator()->allocate(bytes);
+    c10::profiledCPUMemoryReporter().New(data, bytes);
+    return {data, data, free_block, at::kCPU};
+  }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+};
+
+}  // namespace
+
+at::Tensor empty_result(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype) {
+  static auto* allocator = new ResultAllocator;
+  at::Tensor result = at::detail::empty_strided_generic(
+      sizes, strides, allocator, c10::DispatchKeySet(c10::DispatchKey::CPU), dtype);
+  if (witness()) witness()->saw_result(result);
+  return result;
+}
+
+at::Tensor empty_result(at::IntArrayRef sizes, at::ScalarType dtype) {
+  return empty_result(sizes, c10::contiguous_strides(sizes), dtype);
+}
+
+at::Tensor empty_bytes(int64_t bytes) {
+  at::Tensor tensor = at::detail::empty_cpu({bytes}, at::kByte);
+  advise(tensor.const_data_ptr(), bytes, MADV_HUGEPAGE);
+  return tensor;
+}
+
+void trim_result_memory() { Arena::get().trim(); }
+
+}  // namespace intel_ext::ops

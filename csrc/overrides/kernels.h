@@ -1,0 +1,56 @@
+// The overrides themselves. Each has its stock op's arguments, and returns nothing to decline.
+#pragma once
+
+#include <ATen/record_function.h>
+
+#include "ops/host.h"
+#include "ops/memory.h"
+#include "ops/steps.h"
+
+namespace intel_ext::overrides {
+
+using ops::given;
+using ops::OptionalTensor;
+using Pair = std::tuple<at::Tensor, at::Tensor>;
+using Triple = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
+
+// Whether the kernels can read these elements where they lie.
+inline bool is_readable(const at::Tensor& t, at::ScalarType dtype) {
+  return t.defined() && t.is_cpu() && t.layout() == at::kStrided && !t.is_nested() &&
+         t.scalar_type() == dtype && ops::has_kernels(dtype) && t.numel() > 0 && !t.is_neg() &&
+         !t._is_zerotensor() && ops::is_within_storage(t);
+}
+
+// Shows in a profile that a stock op ran on our kernel.
+#define INTEL_EXT_RECORD(kernel) \
+  RECORD_FUNCTION("intel_ext::" kernel, c10::ArrayRef<const c10::IValue>())
+
+OptionalTensor mm(const at::Tensor& left, const at::Tensor& right);
+OptionalTensor bmm(const at::Tensor& left, const at::Tensor& right);
+OptionalTensor addmm(const at::Tensor& addend, const at::Tensor& left, const at::Tensor& right,
+                     const at::Scalar& beta, const at::Scalar& alpha);
+OptionalTensor addmm_activation(const at::Tensor& addend, const at::Tensor& left,
+                                const at::Tensor& right, const at::Scalar& beta,
+                                const at::Scalar& alpha, bool gelu);
+
+std::optional<Pair> attention(const at::Tensor& query, const at::Tensor& key,
+                              const at::Tensor& value, double dropout, bool causal,
+                              const OptionalTensor& mask, std::optional<double> scale);
+std::optional<Pair> multi_head_attention(const at::Tensor& query, const at::Tensor& key,
+                                         const at::Tensor& value, int64_t width, int64_t heads,
+                                         const at::Tensor& in_weight, const at::Tensor& in_bias,
+                                         const at::Tensor& out_weight, const at::Tensor& out_bias,
+                                         const OptionalTensor& mask, bool need_weights,
+                                         bool average_weights, std::optional<int64_t> mask_type);
+
+std::optional<Triple> layer_norm(const at::Tensor& input, at::IntArrayRef shape,
+                                 const OptionalTensor& weight, const OptionalTensor& bias,
+                                 double epsilon);
+
+OptionalTensor mean(const at::Tensor& input, at::OptionalIntArrayRef axes, bool keep_axes,
+                    std::optional<at::ScalarType> dtype);
+OptionalTensor mul(const at::Tensor& first, const at::Tensor& second);
+OptionalTensor max_pool2d(const at::Tensor& input, at::IntArrayRef kernel, at::IntArrayRef stride,
+                          at::IntArrayRef padding, at::IntArrayRef dilation, bool ceil_mode);
+
+}  // namespace intel_ext::overrides

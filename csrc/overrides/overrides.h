@@ -1,0 +1,23 @@
+// Our kernels in place of stock ones, for code that no tracer sees.
+//
+// They sit at the CPU dispatch key, below autograd and autocast, and are live only on a thread that
+// has asked for them. Each passes whatever it does not cover, bad arguments included, to torch's
+// own.
+#pragma once
+
+#include <ATen/core/operator_name.h>
+
+#include "intel_ext/api.h"
+
+namespace intel_ext::overrides {
+
+// For this thread. Returns the earlier setting.
+INTEL_EXT_API bool set_live(bool live);
+
+bool is_overridden(const c10::OperatorName& name);
+
+// Whether intel_ext has an op of the same name and schema as this one of aten, which is that op
+// with the overrides live. A TorchScript graph runs outside any call of ours, and so needs them.
+bool has_namesake(const c10::OperatorName& name);
+
+}  // namespace intel_ext::overrides

@@ -1,0 +1,175 @@
+#include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/_addmm_activation_cpu_dispatch.h>
+#include <ATen/ops/_native_multi_head_attention_cpu_dispatch.h>
+#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_cpu_dispatch.h>
+#include <ATen/ops/addmm_cpu_dispatch.h>
+#include <ATen/ops/bmm_cpu_dispatch.h>
+#include <ATen/ops/mean_cpu_dispatch.h>
+#include <ATen/ops/mm_cpu_dispatch.h>
+#include <ATen/ops/mul_cpu_dispatch.h>
+#include <ATen/ops/native_layer_norm_cpu_dispatch.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/library.h>
+
+#include "overrides/kernels.h"
+#include "overrides/overrides.h"
+
+namespace intel_ext::overrides {
+namespace {
+
+thread_local bool live = false;
+
+std::vector<c10::OperatorName>& installed() {
+  static auto* names = new std::vector<c10::OperatorName>;
+  return *names;
+}
+
+c10::OperatorHandle aten_op(const std::string& name) {
+  const c10::OperatorName parsed = torch::jit::parseName("aten::" + name);
+  return c10::Dispatcher::singleton().findSchemaOrThrow(parsed.name.c_str(),
+                                                        parsed.overload_name.c_str());
+}
+
+template <auto kOurs, auto kStock>
+struct Override;
+
+template <auto kOurs, class Result, class... Args, Result (*kStock)(Args...)>
+struct Override<kOurs, kStock> {
+  static Result call(Args... args) {
+    if (live) {
+      if (auto result = kOurs(args...)) return *std::move(result);
+    }
+    if (ops::witness()) ops::witness()->saw_other_work();
+    return kStock(args...);
+  }
+
+  static void install(torch::Library& m, const char* name) {
+    // A kernel that another extension has put there stays.
+    const auto present = aten_op(name).getComputedKernelForDispatchKey(c10::DispatchKey::CPU);
+    if (present.debug().find("RegisterCPU") == std::string::npos) return;
+    m.impl(name, TORCH_FN(call));
+    installed().push_back(present.opHandle().operator_name());
+  }
+};
+
+std::optional<Triple> layer_norm_symint(const at::Tensor& input, c10::SymIntArrayRef shape,
+                                        const OptionalTensor& weight, const OptionalTensor& bias,
+                                        double epsilon) {
+  return layer_norm(input, C10_AS_INTARRAYREF_SLOW(shape), weight, bias, epsilon);
+}
+
+using Mean = at::Tensor (*)(const at::Tensor&, at::OptionalIntArrayRef, bool,
+                            std::optional<at::ScalarType>);
+
+// Torch warns of any kernel that replaces another.
+struct Quiet final : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+  c10::WarningUtils::WarningHandlerGuard guard{this};
+};
+
+constexpr const char* kNamesakes[] = {"adaptive_avg_pool2d",
+                                      "addmm",
+                                      "bmm",
+                                      "layer_norm",
+                                      "matmul",
+                                      "max_pool2d",
+                                      "mean.dim",
+                                      "mm",
+                                      "scaled_dot_product_attention"};
+
+// Being made of its stock op, it has that op's gradient, autocast rule and fake kernel.
+struct Namesake final : c10::OperatorKernel {
+  explicit Namesake(c10::OperatorHandle op)
+      : stock(op), pools(op.operator_name().name == "aten::max_pool2d") {}
+
+  void operator()(const c10::OperatorHandle&, c10::DispatchKeySet, torch::jit::Stack* stack) {
+    const auto restore = c10::make_scope_exit([earlier = set_live(true)] { live = earlier; });
+    if (!pools || !pool_without_indices(*stack)) stock.callBoxed(stack);
+  }
+
+  // At the CPU key stock has only the pool that also returns indices, so it is replaced up here.
+  static bool pool_without_indices(torch::jit::Stack& stack) {
+    const auto a = torch::jit::last(stack, 6);
+    const at::Tensor& input = a[0].toTensor();
+    if (!input.defined() || at::isTensorSubclassLike(input) || input._fw_grad(0).defined() ||
+        (input.requires_grad() && at::GradMode::is_enabled())) {
+      return false;
+    }
+    OptionalTensor result = max_pool2d(input, a[1].toDimVector(), a[2].toDimVector(),
+                                       a[3].toDimVector(), a[4].toDimVector(), a[5].toBool());
+    if (!result) return false;
+    torch::jit::drop(stack, 6);
+    stack.emplace_back(*std::move(result));
+    return true;
+  }
+
+  c10::OperatorHandle stock;
+  bool pools;
+};
+
+// Has a trace of an optimized model record the namesake.
+struct TraceNamesake final : c10::OperatorKernel {
+  explicit TraceNamesake(const c10::OperatorHandle& op)
+      : stock(op.getComputedKernelForDispatchKey(c10::DispatchKey::Tracer)) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                  torch::jit::Stack* stack) {
+    if (!live) return stock.callBoxed(op, keys, stack);
+    const auto& [name, overload] = op.operator_name();
+    c10::Dispatcher::singleton()
+        .findSchemaOrThrow(("intel_ext::" + name.substr(6)).c_str(), overload.c_str())
+        .callBoxed(stack);
+  }
+
+  c10::SafeKernelFunction stock;
+};
+
+}  // namespace
+
+bool set_live(bool wanted) { return std::exchange(live, wanted); }
+
+bool is_overridden(const c10::OperatorName& name) {
+  return std::ranges::count(installed(), name) > 0;
+}
+
+bool has_namesake(const c10::OperatorName& name) {
+  const std::string text = c10::toString(name);
+  return text.starts_with("aten::") &&
+         std::ranges::count(kNamesakes, std::string_view(text).substr(6)) > 0;
+}
+
+TORCH_LIBRARY_IMPL(aten, CPU, m) {
+  Quiet quiet;
+  Override<mm, at::cpu::mm>::install(m, "mm");
+  Override<bmm, at::cpu::bmm>::install(m, "bmm");
+  Override<addmm, at::cpu::addmm>::install(m, "addmm");
+  Override<addmm_activation, at::cpu::_addmm_activation>::install(m, "_addmm_activation");
+  Override<attention, at::cpu::_scaled_dot_product_flash_attention_for_cpu>::install(
+      m, "_scaled_dot_product_flash_attention_for_cpu");
+  Override<multi_head_attention, at::cpu::_native_multi_head_attention>::install(
+      m, "_native_multi_head_attention");
+  Override<layer_norm_symint, at::cpu::native_layer_norm_symint>::install(m, "native_layer_norm");
+  Override<mean, static_cast<Mean>(at::cpu::mean)>::install(m, "mean.dim");
+  Override<mul, at::cpu::mul>::install(m, "mul.Tensor");
+}
+
+TORCH_LIBRARY_IMPL(aten, Tracer, m) {
+  Quiet quiet;
+  for (const char* name : kNamesakes) {
+    m.impl(name, torch::CppFunction::makeFromBoxedFunctor(
+                     std::make_unique<TraceNamesake>(aten_op(name))));
+  }
+}
+
+TORCH_LIBRARY_FRAGMENT(intel_ext, m) {
+  for (const char* name : kNamesakes) {
+    const c10::OperatorHandle stock = aten_op(name);
+    m.def(c10::toString(stock.schema()).substr(6).c_str(), {at::Tag::pt2_compliant_tag});
+    m.impl(name, torch::dispatch(
+                     c10::DispatchKey::CompositeImplicitAutograd,
+                     torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Namesake>(stock))));
+  }
+}
+
+}  // namespace intel_ext::overrides
