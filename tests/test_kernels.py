@@ -55,13 +55,14 @@ def test_the_usual_depthwise_convolutions_match_stock(target, data, dtype, at_en
     def pick(*values):
         return data.draw(st.sampled_from(values))
 
-    kernel, stride = [pick(1, 3, 5, 7), pick(3, 5, 7)], [pick(1, 2, 3), pick(1, 2)]
+    kernel, stride = [pick(1, 3, 5, 7), pick(2, 3, 5, 7)], [pick(1, 2, 3), pick(1, 2)]
     padding = [pick(0, k // 2, k // 2, k + 1) for k in kernel]
-    channels = pick(8, 16, 24, 72, 96)
-    sides = [k + data.draw(st.integers(0, 20)) for k in kernel]
+    channels = pick(3, 8, 16, 24, 75, 96)
+    dilation = [pick(1, 1, 2, 3), pick(1, 1, 2, 3)]
+    sides = [k * d + data.draw(st.integers(0, 20)) for k, d in zip(kernel, dilation, strict=True)]
     x = tensor([pick(1, 2), channels, *sides], pick("channels_last", "sliced_channels_last"), dtype)
     call = {"input": x, "weight": tensor([channels, 1, *kernel], dtype=dtype, scale=0.3)}
-    call.update(stride=stride, padding=padding, groups=channels)
+    call.update(stride=stride, padding=padding, dilation=dilation, groups=channels)
     shape = ops.convolution(**call).shape
     quick = {"activation": pick("none", "relu", "relu6", "hardswish")}
     if pick(False, True):
@@ -86,7 +87,7 @@ def test_twin_and_other_routes_match_stock(route, call, data):
 @pytest.mark.parametrize("prepack", [True, False])
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"),
-    [(1, 25088, 70), (70, 9001, 50), (2100, 33, 100), (300, 1600, 97), (3, 5, 5000)],
+    [(1, 25088, 70), (70, 9001, 50), (2100, 33, 100), (300, 1600, 97), (3, 5, 5000), (999, 700, 3)],
 )
 def test_long_sums_and_many_rows(target, dtype, prepack, rows, inputs, outputs):
     x, weight = torch.rand(rows, inputs), torch.rand(outputs, inputs) / inputs

@@ -108,6 +108,9 @@ struct Convolution {
   bool winograd = false;  // may be used
 };
 
+// Up to this many outputs of a linear layer are computed as dot products.
+inline constexpr int64_t kFewOutputs = 4;
+
 // input [rows, inputs] times the transpose of weight [outputs, inputs], which is read in place.
 struct Linear {
   Rows input;

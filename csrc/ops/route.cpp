@@ -67,6 +67,8 @@ Route convolution_route(const Layer& layer, const Geometry& g) {
 // Reading in place transposes the input and the result instead. On Zen 4 that costs BERT at 128
 // tokens under 2%, but layers with 96 inputs or outputs 5 to 10%.
 bool packs_linear_weight(const at::Tensor& weight, at::ScalarType compute) {
+  if (weight.size(0) <= cpu::kFewOutputs && weight.size(1) >= 64 && weight.stride(1) == 1)
+    return false;
   return weight.scalar_type() != compute || weight.stride(1) != 1 ||
          std::min(weight.size(0), weight.size(1)) < 256;
 }

@@ -49,20 +49,26 @@ INTEL_EXT_INLINE void transpose_piece(char* to, int64_t to_stride, const char* f
   }
 }
 
+// Each side has a stride between its few lines, and one along them.
+template <Dtype kDtype>
+void move_singly(void* to, int64_t to_line, int64_t to_step, const void* from, int64_t from_line,
+                 int64_t from_step, int64_t lines, int64_t length) {
+  for (int64_t i = 0; i < lines; ++i) {
+#pragma GCC unroll 4
+    for (int64_t j = 0; j < length; ++j) {
+      __builtin_memcpy(element(to, kDtype, i * to_line + j * to_step),
+                       element(from, kDtype, i * from_line + j * from_step), size_of(kDtype));
+    }
+  }
+}
+
 template <Dtype kDtype>
 void transpose_rows_as(MutableRows to, Rows from, int64_t rows, int64_t columns) {
-  if (rows <= 4) {
-    // An image's colour planes would leave most of a square empty.
-    for (int64_t i = 0; i < rows; ++i) {
-      const char* source = element(from.data, kDtype, i * from.stride);
-#pragma GCC unroll 4
-      for (int64_t j = 0; j < columns; ++j) {
-        __builtin_memcpy(element(to.data, kDtype, j * to.stride + i), element(source, kDtype, j),
-                         size_of(kDtype));
-      }
-    }
-    return;
-  }
+  // An image's colour planes would leave most of a square empty.
+  if (rows <= 4)
+    return move_singly<kDtype>(to.data, 1, to.stride, from.data, from.stride, 1, rows, columns);
+  if (columns <= 4)
+    return move_singly<kDtype>(to.data, to.stride, 1, from.data, 1, from.stride, columns, rows);
   for (int64_t i = 0; i < rows; i += kLanes) {
     for (int64_t j = 0; j < columns; j += kLanes) {
       char* target = element(to.data, kDtype, j * to.stride + i);

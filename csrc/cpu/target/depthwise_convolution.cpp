@@ -1,8 +1,9 @@
-// The usual depthwise convolutions, read where they lie: 3, 5 or 7 taps wide, with a stride of 1
-// or 2.
+// The usual depthwise convolutions, read where they lie: 2, 3, 5 or 7 taps wide, with a stride of
+// 1 or 2.
 //
 // A run of outputs in one row is computed for all channels in turn. Its inputs are found through a
 // table of pixels, in which the padding is a pixel of zeros, so the inner loop has no edge cases.
+// With a dilation, a run's outputs lie that far apart, and so share their inputs as neighbours do.
 
 #include "cpu/target/drivers.h"
 #include "cpu/target/epilogue.h"
@@ -50,9 +51,6 @@ INTEL_EXT_INLINE void sum_window(const Sweep& s, int64_t channel, int64_t count,
   }
 }
 
-// Only AVX-512 loads part of a vector cheaply.
-constexpr bool kTakesPartialVectors = kLanes == 16;
-
 template <Dtype kDtype, int kWidth, int kStride, int kOutputs>
 void sweep(const Sweep& s) {
   Vec sums[kOutputs][1];
@@ -67,7 +65,7 @@ void sweep(const Sweep& s) {
       INTEL_EXT_EACH_SUM(sums, store(kept + i * stride + channel, sum));
     }
   }
-  if (kTakesPartialVectors && channel < s.channels) {
+  if (channel < s.channels) {
     sum_window<kDtype, kWidth, kStride>(s, channel, s.channels % kLanes, sums);
     INTEL_EXT_EACH_SUM(sums, store(kept + i * stride + channel, sum));
   }
@@ -81,6 +79,7 @@ SweepKernel sweep_for(const Axis& a) {
     return a.stride == 1 ? sweep<kDtype, 3, 1, kOutputs> : sweep<kDtype, 3, 2, kOutputs>;
   if (a.kernel == 5)
     return a.stride == 1 ? sweep<kDtype, 5, 1, kOutputs> : sweep<kDtype, 5, 2, kOutputs>;
+  if (a.kernel == 2 && a.stride == 1) return sweep<kDtype, 2, 1, kOutputs>;
   return a.kernel == 7 && a.stride == 1 ? sweep<kDtype, 7, 1, kOutputs> : nullptr;
 }
 
@@ -90,32 +89,53 @@ struct Plan {
   int64_t columns;  // of the input, that they read
 };
 
-void run_row(const Convolution& c, const Epilogue& epilogue, const Plan& plan, int64_t row,
-             const char* zeros, Sweep& s) {
+// The taps of an axis that lie inside the input, of `count` from position `first` on.
+Span inside(const Axis& a, int64_t first, int64_t count) {
+  if (first >= 0 && first + (count - 1) * a.dilation < a.input) return {0, count};
+  const int64_t begin = min(count, ceil_div(max(0, -first), a.dilation));
+  return {begin, clamp(ceil_div(max(0, a.input - first), a.dilation), begin, count) - begin};
+}
+
+// The epilogue whose row i is `pixel` + i * `step`.
+Epilogue spaced(Epilogue e, int64_t pixel, int64_t step) {
+  const auto space = [&](auto& rows) {
+    if (rows.data) rows.data = element(rows, pixel, 0);
+    rows.stride *= step;
+  };
+  space(e.before);
+  space(e.after);
+  space(e.out);
+  return e;
+}
+
+// For the outputs of one row from `phase` on, a dilation apart.
+void run_row(const Convolution& c, const Epilogue& whole, const Plan& plan, int64_t row,
+             int64_t phase, const char* zeros, Sweep& s) {
   const Axis &height = c.height, &width = c.width;
   const int64_t top = row % height.output * height.stride - height.padding;
-  const int64_t first_tap = max(0, -top);
-  s.rows = min(height.kernel, height.input - top) - first_tap;
-  s.weights = static_cast<const float*>(c.packed) + first_tap * width.kernel * kLanes;
+  const Span taps = inside(height, top, height.kernel);
+  s.rows = taps.count;
+  s.weights = static_cast<const float*>(c.packed) + taps.first * width.kernel * kLanes;
+  const int64_t row_step = height.dilation * height.input_stride;
   const int64_t origin =
-      row / height.output * c.batch_stride + (top + first_tap) * height.input_stride;
-  const int64_t pixel_bytes = width.input_stride * size_of(c.input_dtype);
+      row / height.output * c.batch_stride + top * height.input_stride + taps.first * row_step;
+  const int64_t pixel_bytes = width.dilation * width.input_stride * size_of(c.input_dtype);
+  const Epilogue epilogue = spaced(whole, row * width.output + phase, width.dilation);
   const Finish finish = finish_for(epilogue);
 
-  for (int64_t x = 0; x < width.output; x += plan.outputs) {
-    const int64_t left = x * width.stride - width.padding;
-    const int64_t begin = clamp(-left, 0, plan.columns);
-    const int64_t end = clamp(width.input - left, begin, plan.columns);
+  const int64_t outputs = ceil_div(width.output - phase, width.dilation);
+  for (int64_t x = 0; x < outputs; x += plan.outputs) {
+    const int64_t left = (phase + x * width.dilation) * width.stride - width.padding;
+    const auto [begin, count] = inside(width, left, plan.columns);
+    const int64_t first = origin + (left + begin * width.dilation) * width.input_stride;
     for (int64_t y = 0; y < s.rows; ++y) {
-      const char* pixel =
-          element(c.input, c.input_dtype,
-                  origin + y * height.input_stride + (left + begin) * width.input_stride);
+      const char* pixel = element(c.input, c.input_dtype, first + y * row_step);
       int64_t i = 0;
       for (; i < begin; ++i) s.pixels[y][i] = zeros;
-      for (; i < end; ++i, pixel += pixel_bytes) s.pixels[y][i] = pixel;
+      for (; i < begin + count; ++i, pixel += pixel_bytes) s.pixels[y][i] = pixel;
       for (; i < plan.columns; ++i) s.pixels[y][i] = zeros;
     }
-    Region region = {row * width.output + x, 0, min(plan.outputs, width.output - x), s.channels};
+    Region region = {x, 0, min(plan.outputs, outputs - x), s.channels};
     const QuickFinish quick = quick_finish(epilogue, region);
     s.finish = is_quick(epilogue) && region.rows == plan.outputs ? &quick : nullptr;
     plan.kernel(s);
@@ -130,13 +150,13 @@ void run_row(const Convolution& c, const Epilogue& epilogue, const Plan& plan, i
 
 bool depthwise_convolution(const Convolution& c, const Epilogue& epilogue, const Threads& threads) {
   const Filter& f = c.filter;
-  if (f.inputs != 1 || f.outputs != 1 || c.width.stride > 2 || c.width.dilation != 1 ||
-      c.height.dilation != 1 || c.height.kernel > kMostTaps ||
-      rounding_for(c.input_dtype, f.compute) != Dtype::f32 ||
-      (f.groups % kLanes != 0 && !kTakesPartialVectors)) {
+  if (f.inputs != 1 || f.outputs != 1 || c.width.stride > (c.width.dilation == 1 ? 2 : 1) ||
+      c.height.kernel > kMostTaps || rounding_for(c.input_dtype, f.compute) != Dtype::f32) {
     return false;
   }
-  const bool sevens = round_up(c.width.output, 7) < round_up(c.width.output, 8);
+  const int64_t phases = min(c.width.dilation, c.width.output);
+  const int64_t outputs = ceil_div(c.width.output, c.width.dilation);
+  const bool sevens = round_up(outputs, 7) < round_up(outputs, 8);
   Plan plan = {nullptr, sevens ? 7 : kMostOutputs, 0};
   plan.columns = (plan.outputs - 1) * c.width.stride + c.width.kernel;
   with_dtype(c.input_dtype, [&](auto dtype) {
@@ -160,7 +180,10 @@ bool depthwise_convolution(const Convolution& c, const Epilogue& epilogue, const
       take(sweep.sums, kMostOutputs * padded * sizeof(float));
     });
     __builtin_memset(zeros, 0, padded * sizeof(float));
-    for (int64_t row; (row = tasks.next()) >= 0;) run_row(c, epilogue, plan, row, zeros, sweep);
+    for (int64_t row; (row = tasks.next()) >= 0;) {
+      for (int64_t phase = 0; phase < phases; ++phase)
+        run_row(c, epilogue, plan, row, phase, zeros, sweep);
+    }
   });
   return true;
 }

@@ -12,6 +12,7 @@ bool depthwise_convolution(const Convolution&, const Epilogue&, const Threads&);
 bool winograd_convolution(const Convolution&, const Epilogue&, const Threads&);
 void many_row_linear(const Linear&, const Epilogue&, const Threads&);
 void few_row_linear(const Linear&, const Epilogue&, const Threads&);
+void few_output_linear(const Linear&, const Epilogue&, const Threads&);
 void product(const Product&, const Epilogue&, const Threads&);
 bool attention(const Attention&, const Threads&);
 void max_pool(const Pooling&, const Threads&);

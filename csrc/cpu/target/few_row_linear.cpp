@@ -1,5 +1,5 @@
 // A linear layer with too few rows to fill a vector: dot products along the stock weight's rows,
-// at the speed at which memory delivers them.
+// at the speed at which memory delivers them. With too few outputs, input and weight trade places.
 
 #include "cpu/target/copy.h"
 #include "cpu/target/drivers.h"
@@ -66,38 +66,58 @@ void dot_rows(const Dots& dots, Dtype weight, int64_t rows) {
   with_dtype(weight, [&](auto dtype) { dot<decltype(dtype)::kDtype, kRows>(dots); });
 }
 
+// Passes strips of the `many` rows of `streamed` over the `few` of `held`. `use(strip, sums)` gets
+// their products as [few][kStrip].
+template <class Use>
+void all_dots(const Linear& l, const Rows& held, int64_t few, const Rows& streamed, int64_t many,
+              const Threads& threads, const Use& use) {
+  const int64_t stride = round_up(l.inputs, kLanes);
+  const int workers = workers_for(threads, double(many) * stride / kLanes * (few + 8));
+  parallel(threads, workers, ceil_div(many, kStrip), [&](Tasks& tasks) {
+    float* input = reinterpret_cast<float*>(scratch(few * (stride + kStrip) * sizeof(float)));
+    float* sums = input + few * stride;
+    for (int64_t i = 1; i <= few; ++i) store(input + i * stride - kLanes, Vec{});
+    convert_rows({input, Dtype::f32, stride}, held, few, l.inputs, l.compute);
+
+    Dots dots = {};
+    dots.input_stride = stride;
+    dots.length = l.inputs;
+    dots.rounding = rounding_for(streamed.dtype, l.compute);
+    for (int64_t task; (task = tasks.next()) >= 0;) {
+      const Span strip = {task * kStrip, min(kStrip, many - task * kStrip)};
+      for (int64_t at = 0; at < strip.count; at += kOutputsAtOnce) {
+        for (int j = 0; j < kOutputsAtOnce; ++j) {
+          dots.weights[j] = element(streamed, strip.first + min(at + j, strip.count - 1), 0);
+        }
+        const bool more = strip.first + at + 2 * kOutputsAtOnce <= many;
+        dots.ahead = more ? kOutputsAtOnce * streamed.stride * size_of(streamed.dtype) : 0;
+        for (int64_t row = 0; row < few; row += kRowsAtOnce) {
+          dots.input = input + row * stride;
+          dots.sums = sums + row * kStrip + at;
+          dot_rows(dots, streamed.dtype, few - row);
+        }
+      }
+      use(strip, sums);
+    }
+  });
+}
+
 }  // namespace
 
 void few_row_linear(const Linear& l, const Epilogue& epilogue, const Threads& threads) {
   const Finish finish = finish_for(epilogue);
-  const int64_t stride = round_up(l.inputs, kLanes);
-  const int workers = workers_for(threads, double(l.outputs) * stride / kLanes * (l.rows + 8));
-  parallel(threads, workers, ceil_div(l.outputs, kStrip), [&](Tasks& tasks) {
-    float* input = reinterpret_cast<float*>(scratch(l.rows * (stride + kStrip) * sizeof(float)));
-    float* sums = input + l.rows * stride;
-    for (int64_t i = 1; i <= l.rows; ++i) store(input + i * stride - kLanes, Vec{});
-    convert_rows({input, Dtype::f32, stride}, l.input, l.rows, l.inputs, l.compute);
+  all_dots(l, l.input, l.rows, l.weight, l.outputs, threads, [&](Span outputs, const float* sums) {
+    finish(epilogue, sums, kStrip, {0, outputs.first, l.rows, outputs.count});
+  });
+}
 
-    Dots dots = {};
-    dots.input_stride = stride;
-    dots.ahead = kOutputsAtOnce * l.weight.stride * size_of(l.weight.dtype);
-    dots.length = l.inputs;
-    dots.rounding = rounding_for(l.weight.dtype, l.compute);
-    for (int64_t task; (task = tasks.next()) >= 0;) {
-      const int64_t first = task * kStrip;
-      const int64_t outputs = min(kStrip, l.outputs - first);
-      for (int64_t output = 0; output < outputs; output += kOutputsAtOnce) {
-        for (int j = 0; j < kOutputsAtOnce; ++j) {
-          dots.weights[j] = element(l.weight, first + min(output + j, outputs - 1), 0);
-        }
-        for (int64_t row = 0; row < l.rows; row += kRowsAtOnce) {
-          dots.input = input + row * stride;
-          dots.sums = sums + row * kStrip + output;
-          dot_rows(dots, l.weight.dtype, l.rows - row);
-        }
-      }
-      finish(epilogue, sums, kStrip, {0, first, l.rows, outputs});
-    }
+void few_output_linear(const Linear& l, const Epilogue& epilogue, const Threads& threads) {
+  const Finish finish = finish_for(epilogue);
+  all_dots(l, l.weight, l.outputs, l.input, l.rows, threads, [&](Span rows, const float* sums) {
+    float turned[kStrip * kFewOutputs + kLanes] = {};
+    transpose_rows({turned, Dtype::f32, kFewOutputs}, {sums, Dtype::f32, kStrip}, l.outputs,
+                   rows.count);
+    finish(epilogue, turned, kFewOutputs, {rows.first, 0, rows.count, l.outputs});
   });
 }
 

@@ -103,6 +103,13 @@ INTEL_EXT_INLINE void read_lanes(Vector& to, const void* from, int count) {
   copy_lanes<sizeof(Vector) / kLanes>(&lanes, from, count);
   to = lanes;
 }
+#if INTEL_EXT_AVX2
+// Masked stores, unlike these loads, are slow on AMD.
+INTEL_EXT_INLINE void read_lanes(Vec& to, const void* from, int count) {
+  const Ints wanted = Ints{0, 1, 2, 3, 4, 5, 6, 7} < count;
+  to = _mm256_maskload_ps(static_cast<const float*>(from), (__m256i)wanted);
+}
+#endif
 template <class Vector>
 INTEL_EXT_INLINE void write_lanes(void* to, Vector from, int count) {
   copy_lanes<sizeof(Vector) / kLanes>(to, &from, count);

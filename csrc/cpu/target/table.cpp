@@ -17,6 +17,8 @@ void convolution(const Convolution& c, const Epilogue& epilogue, const Threads& 
 }
 
 void linear(const Linear& l, const Epilogue& epilogue, const Threads& threads) {
+  if (l.outputs <= kFewOutputs && l.outputs < l.rows)
+    return few_output_linear(l, epilogue, threads);
   // Transposed, 8 rows would leave half of an AVX-512 vector empty.
   const bool few = l.rows <= (uses_pairs(l.compute) ? 4 : 8);
   (few ? few_row_linear : many_row_linear)(l, epilogue, threads);
