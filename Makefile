@@ -15,8 +15,9 @@ build: .venv/installed
 demo: build
 	$(BIN)/python examples/demo.py
 
+# Two processes, whose idle threads must sleep rather than spin on each other's cores.
 test: build
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2 --dist loadfile $(PYTEST_ARGS)
 
 bench: build
 	$(BIN)/pip install --quiet -r benchmarks/requirements.txt

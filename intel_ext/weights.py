@@ -1,5 +1,6 @@
 """The model's weights: which modules have them, and whether edits to them can be noticed."""
 
+import mmap
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -52,3 +53,6 @@ def move_into_own_memory(model: nn.Module, dtype: torch.dtype | None) -> None:
             if weight.dim() > 2 or _C.packs_linear_weight(weight, dtype or weight.dtype):
                 with torch.inference_mode(weight.is_inference()):
                     weight.data = weight.detach().clone()
+            elif weight.is_contiguous():
+                # The kernel's prefetches crawl on pages that have not been read yet.
+                weight.detach().view(-1)[:: mmap.PAGESIZE // weight.element_size()].sum()
