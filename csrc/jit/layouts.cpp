@@ -128,13 +128,13 @@ class Analysis {
   }
 
   void visit_other(Node* node) {
-    const auto first =
-        std::ranges::find_if(node->inputs(), [&](Value* v) { return is_private(v); });
+    const auto inputs = node->inputs();
+    const auto first = std::ranges::find_if(inputs, [&](Value* v) { return is_private(v); });
     if (!follows_layout(node)) return;
     if (aliases(node)) {
       origins_[node->output()] = origin(node->input(0));
       if (is_private(node->output())) drop_profiles(node->output());
-    } else if (first != node->inputs().end() && is_blind(node, *first)) {
+    } else if (first != inputs.end() && is_blind(node, *first)) {
       add(node->output(), Source(sources_.at(origin(*first))));
     }
   }
