@@ -63,7 +63,7 @@ def test_it_says_why_each_layer_was_left():
         assert reasons == {
             "bn": "its input has another reader",
             "hooked": "it has hooks",
-            "pool": "there is no kernel for this kind of layer",
+            "pool": "it joins no group; with aten_overrides, its usual inputs run on our kernels",
             "training_norm": "it uses batch statistics; call model.eval() for inference",
             "unused": "it is not called: its parent skips it, or reads its weights directly",
         }

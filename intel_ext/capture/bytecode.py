@@ -122,11 +122,17 @@ def _leads_to_raise(instructions: list[dis.Instruction]) -> bool:
     return False
 
 
-def surviving_outcome(frame: FrameType) -> bool | None:
+def surviving_outcome(frame: FrameType, is_equality: bool) -> bool | None:
     """If the frame is testing a condition that raises one way, the other way."""
     ahead = _from_current(frame)
-    if ahead[0].opname == "TO_BOOL":
-        ahead = ahead[1:]
+    # From Python 3.13 on, a comparison asks for the truth itself. But any comparison of tuples asks
+    # whether their items are equal, and only for `==` does the whole hold just if each does.
+    if ahead[0].opname == "COMPARE_OP" and is_equality:
+        return True if ahead[0].argval == "==" and _way_on(frame, ahead[1:]) else None
+    return _way_on(frame, ahead[ahead[0].opname in ("TO_BOOL", "COMPARE_OP") :])
+
+
+def _way_on(frame: FrameType, ahead: list[dis.Instruction]) -> bool | None:
     jump = ahead[0]
     if not (jump.opname.startswith("POP_JUMP") and jump.opname.endswith(("TRUE", "FALSE"))):
         return None

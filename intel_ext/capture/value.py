@@ -50,7 +50,7 @@ class Value:
         raise Decline(f"sets `.{name}` of a tensor")
 
     def __bool__(self) -> bool:
-        outcome = bytecode.surviving_outcome(sys._getframe(1))
+        outcome = bytecode.surviving_outcome(sys._getframe(1), self._node.target is operator.eq)
         if outcome is None:
             # Sizes are seldom equal to a constant or below one.
             usual = self._node.target not in (operator.eq, operator.lt, operator.le, operator.mod)
