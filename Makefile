@@ -17,7 +17,7 @@ demo: build
 
 # Two processes, whose idle threads must sleep rather than spin on each other's cores.
 test: build
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2 --dist loadfile $(PYTEST_ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(PYTEST_ARGS)
 
 bench: build
 	$(BIN)/pip install --quiet -r benchmarks/requirements.txt

@@ -115,7 +115,7 @@ CONTENDERS: dict[str, tuple[Callable[[Start], Run], str]] = {
 ENGINES = ("onnxruntime", "openvino")
 
 
-def _megabytes(field: str) -> float:
+def megabytes(field: str) -> float:
     return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
@@ -133,7 +133,7 @@ def main(name: str, folder: Path, dtype: torch.dtype, threads: int, output_file:
         importlib.import_module(module)
     input, _ = torch.load(folder / "call.pt")
     Path("/proc/self/clear_refs").write_text("5")  # starts the peak afresh
-    after_imports = _megabytes("VmRSS")
+    after_imports = megabytes("VmRSS")
 
     if name in ENGINES:
         model = str(folder / "model.onnx")
@@ -151,7 +151,7 @@ def main(name: str, folder: Path, dtype: torch.dtype, threads: int, output_file:
         reply(
             {
                 "first_result_seconds": first_result + facts["export_seconds"] * (name in ENGINES),
-                "peak_megabytes": _megabytes("VmHWM") - after_imports,
+                "peak_megabytes": megabytes("VmHWM") - after_imports,
             }
         )
 

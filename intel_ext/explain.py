@@ -23,7 +23,7 @@ _TAILS: tuple[type, ...] = (
     nn.modules.batchnorm._BatchNorm,
     *(t for t in _ACTIVATIONS if issubclass(t, nn.Module)),
 )
-_OVERRIDDEN = (nn.LayerNorm, nn.MaxPool2d, nn.AdaptiveAvgPool2d, nn.MultiheadAttention)
+_OVERRIDDEN = (nn.LayerNorm, nn.MaxPool2d, nn.AdaptiveAvgPool2d, nn.MultiheadAttention, nn.LSTM)
 _DO_NOTHING_IN_EVAL = (nn.Identity, nn.modules.dropout._DropoutNd)
 
 
@@ -54,6 +54,11 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
         stock_seconds=stock_seconds,
         difference=relative_difference(actual, expected),
     )
+
+
+def _uses_batch(module: nn.Module) -> bool:
+    is_norm = isinstance(module, nn.modules.batchnorm._BatchNorm)
+    return is_norm and (module.training or module.running_mean is None)
 
 
 class _Survey:
@@ -109,7 +114,7 @@ class _Survey:
         return timed
 
     def _describe(self, group: Group) -> FusedGroup:
-        assert group.fused is not None and group.call is not None
+        assert group.call is not None
         taken = 1 if id(group) in self.in_steps else len(group.names)
         names = [self.names.get(id(ref and ref()), "?") for ref in group.modules[:taken]]
         for ref in group.modules[taken:]:
@@ -123,7 +128,8 @@ class _Survey:
             layers=tuple(dict.fromkeys(names)),
             module=group.fused,
             kernel=self.routes.get(
-                id(group), "not known" if weight is None else group.call.route(weight)
+                id(group),
+                group.call.route(weight) if group.is_norm or weight is not None else "not known",
             ),
             bytes_added=0 if weight is None else _C.kept_bytes(weight),
             seconds=self.seconds.get(id(group)),
@@ -151,10 +157,8 @@ class _Survey:
             if runner.runner_of(module) is None:
                 return "it was added after optimize(), under a block that is not traced"
             return "it is not called: its parent skips it, or reads its weights directly"
-        if isinstance(module, nn.modules.batchnorm._BatchNorm) and (
-            module.training or module.running_mean is None
-        ):
-            return "it uses batch statistics; call model.eval() for inference"
+        if _uses_batch(module):
+            return "it uses batch statistics, and is in no traced block"
         if isinstance(module, _TAILS):
             return "it does not directly follow a convolution or linear layer in a traced block"
         if isinstance(module, _OVERRIDDEN):
@@ -183,7 +187,9 @@ class _Survey:
             if module._modules and not isinstance(module, _LAYERS + _TAILS):
                 if id(module) in self.refusals:
                     untraced.append(Left(name, kind, self.refusals[id(module)]))
-            elif name in fused and (id(module) not in reasons or isinstance(module, _LAYERS)):
+            elif name in fused and (
+                id(module) not in reasons or isinstance(module, _LAYERS) or _uses_batch(module)
+            ):
                 continue
             elif not isinstance(module, _DO_NOTHING_IN_EVAL) or module.training:
                 left.append(Left(name, kind, reasons.get(id(module)) or self._why_left(module)))

@@ -15,6 +15,7 @@ from .copying import copy_model
 from .fusion import Options
 from .nn.fused import FusedLayer, check_dtype
 from .optim.copying import check_belongs, copy_optimizer
+from .optim.fused_step import set_fused_step
 from .rehearsal import rehearse
 from .weights import move_into_own_memory, own_weights
 
@@ -81,6 +82,10 @@ def optimize(model: Any, *args: Any, **kwargs: Any) -> Any:
         winograd: compute 3x3 convolutions by Winograd's algorithm where that is faster.
         aten_overrides: run attention, matrix products, LayerNorm and pooling on our kernels too,
             during this model's calls.
+        optimize_lstm: run `nn.LSTM` on our kernels when no gradient is needed.
+        fuse_update_step: have SGD, Adam, AdamW and Adagrad update in one pass over memory.
+        split_master_weight_for_bf16: accepted, and changes nothing: the parameters are always
+            whole fp32 master weights.
         graph_mode: capture whole graphs with `torch.compile`, rather than block by block.
         sample_input: a tensor, a tuple of arguments or a dict of keywords. The model is run on it
             once, so that the first real call is as fast as the rest.
@@ -113,6 +118,9 @@ def _optimize(
     channels_last: bool | None = None,
     winograd: bool | None = None,
     aten_overrides: bool | None = None,
+    optimize_lstm: bool | None = None,
+    fuse_update_step: bool | None = None,
+    split_master_weight_for_bf16: bool | None = None,
     graph_mode: bool | None = None,
     sample_input: Any = None,
 ) -> Any:
@@ -139,8 +147,11 @@ def _optimize(
         channels_last=channels_last,
         winograd=winograd,
         aten_overrides=aten_overrides,
+        optimize_lstm=optimize_lstm,
         graph_mode=False if graph_mode is None else graph_mode,
     )
+    fuses_step = _is_on(level, "fuse_update_step", fuse_update_step)
+    _is_on(level, "split_master_weight_for_bf16", split_master_weight_for_bf16)
     if optimizer is not None:
         check_belongs(optimizer, model)
 
@@ -150,7 +161,10 @@ def _optimize(
     _apply(model, options, sample_input)
     if optimizer is None:
         return model
-    return model, optimizer if inplace else copy_optimizer(optimizer, memo)
+    if not inplace:
+        optimizer = copy_optimizer(optimizer, memo)
+    set_fused_step(optimizer, fuses_step)
+    return model, optimizer
 
 
 _SIGNATURE = inspect.signature(_optimize)
@@ -179,15 +193,18 @@ def check_model(caller: str, model: object) -> None:
         )
 
 
+def _is_on(level: str, name: str, value: object) -> bool:
+    if value is not None and not isinstance(value, bool):
+        raise TypeError(f"optimize: {name} must be True, False or None, but got {value!r}")
+    return level == "O1" if value is None else value
+
+
 def _options(dtype: torch.dtype | None, level: object, **switches: object) -> Options | None:
     """None if there is nothing to do."""
     if not isinstance(level, str) or level not in ("O0", "O1"):
         raise ValueError(f"optimize: level must be 'O0' or 'O1', but got {level!r}")
-    for name, value in switches.items():
-        if value is not None and not isinstance(value, bool):
-            raise TypeError(f"optimize: {name} must be True, False or None, but got {value!r}")
     on = level == "O1"
-    settings = {name: on if value is None else bool(value) for name, value in switches.items()}
+    settings = {name: _is_on(level, name, value) for name, value in switches.items()}
     if not (on or dtype or any(settings.values())):
         return None
     return Options(dtype, epilogues=on, **settings)

@@ -9,12 +9,12 @@ from .nn.fused import FusedLayer
 
 @dataclass(frozen=True)
 class FusedGroup:
-    """A convolution or linear layer and the steps that run inside it."""
+    """A convolution, a linear layer or a norm in training mode, and the steps inside it."""
 
     name: str  # of the layer, as in `named_modules`
     steps: tuple[str, ...]  # such as ("conv2d", "batch_norm", "add", "relu")
     layers: tuple[str, ...]  # the modules that those steps came from
-    module: FusedLayer | None  # None in a TorchScript graph
+    module: FusedLayer | None  # None for a norm, and in a TorchScript graph
     kernel: str  # "intel_ext", "onednn" or "stock", each with our epilogue; or "twin"
     bytes_added: int
     seconds: float | None = None  # for one call of the model

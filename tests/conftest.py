@@ -20,6 +20,11 @@ def pytest_report_header():
     return f"intel_ext targets: {', '.join(TARGETS)}"
 
 
+def pytest_collection_modifyitems(items):
+    """The files that compile come first, so that the others run beside them."""
+    items.sort(key=lambda item: item.path.name != "test_cpp.py")
+
+
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)

@@ -41,7 +41,7 @@ def test_with_inputs_it_measures_and_changes_nothing():
     torch.testing.assert_close(optimized.state_dict(), model.state_dict(), rtol=0, atol=0)
 
     assert json.loads(json.dumps(report.to_dict()))["fused"][0]["module"] == "FusedConv"
-    for part in ("3 fused groups", "Difference from stock", "stem.0", " ms", "Left on stock ops"):
+    for part in ("5 fused groups", "Difference from stock", "stem.0", " ms", "Left on stock ops"):
         assert part in str(report)
 
 
@@ -64,7 +64,6 @@ def test_it_says_why_each_layer_was_left():
             "bn": "its input has another reader",
             "hooked": "it has hooks",
             "pool": "it joins no group; with aten_overrides, its usual inputs run on our kernels",
-            "training_norm": "it uses batch statistics; call model.eval() for inference",
             "unused": "it is not called: its parent skips it, or reads its weights directly",
         }
 

@@ -259,3 +259,16 @@ def test_a_trace_with_namesakes_keeps_sizes_and_writes(no_grad, forward):
     model, x = block(forward), image(2, 8, 9, 9)
     traced = torch.jit.trace(intel_ext.optimize(model), image(), check_trace=False)
     assert_same(traced(x), torch.jit.trace(model, image(), check_trace=False)(x))
+
+
+@settings(max_examples=40)
+@given(count=size((256, 700), (2000, 9000)), earlier=size((0, 3), (620, 630)), dtype=dtypes)
+def test_dropout_draws_what_stock_draws(target, count, earlier, dtype):
+    def run():
+        torch.manual_seed(count)
+        torch.rand(earlier)
+        x = torch.ones(count, 2, dtype=dtype).T
+        masks = [x.clone().bernoulli_(p) for p in (0, 1e-3, 0.5, 1)]
+        return F.dropout(x, 0.1), *masks, torch.get_rng_state(), torch.rand(5)
+
+    assert all(map(torch.equal, live(run), run()))

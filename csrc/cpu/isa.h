@@ -9,6 +9,8 @@
 #pragma GCC visibility push(default)
 namespace intel_ext::cpu {
 
+struct Kernels;  // table.h
+
 struct Target {
   const char* name;
   const Kernels* kernels;

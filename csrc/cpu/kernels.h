@@ -1,6 +1,6 @@
 // What the CPU kernels compute, described without torch types.
 //
-// Every file in target/ is compiled once per instruction set and fills one `Kernels` table.
+// Every file in target/ is compiled once per instruction set and fills the table in table.h.
 // Kernels trust their arguments: csrc/ops checks them. Sizes and strides count elements.
 #pragma once
 
@@ -139,6 +139,11 @@ struct Product {
   int64_t rows;
   int64_t inner;
   int64_t columns;
+  // For a batch that is one long sum cut into pieces: by how much the last is shorter.
+  int64_t shortfall = 0;
+  // If given, it stands for `right`: a row for each of its output pixels, through the whole batch,
+  // which holds that pixel's window as [tap][channel]. It has one group and no gaps in its input.
+  const Convolution* windows = nullptr;
 };
 
 // A tensor of [batch, head, token, feature].
@@ -212,35 +217,6 @@ struct Transposition {
   int64_t batch;
   int64_t rows;
   int64_t columns;
-};
-
-struct Kernels {
-  int lanes;  // floats in a vector
-  bool native_bf16;
-  // Whether several of the filter's groups are computed in one vector.
-  bool (*is_depthwise)(const Filter&);
-  int64_t (*packed_bytes)(const Filter&);
-  void (*pack)(const Filter&, const PlainWeight&, void* packed, const Threads&);
-  void (*convolution)(const Convolution&, const Epilogue&, const Threads&);
-  void (*linear)(const Linear&, const Epilogue&, const Threads&);
-  void (*product)(const Product&, const Epilogue&, const Threads&);
-  // Returns whether every result is finite.
-  bool (*attention)(const Attention&, const Threads&);
-  void (*max_pool)(const Pooling&, const Threads&);
-  // Over each whole image.
-  void (*mean_pool)(const Pooling&, const Threads&);
-  // Multiplies each image by its own factor for each channel.
-  void (*gate)(const Pooling&, const Threads&);
-  void (*layer_norm)(const LayerNorm&, const Threads&);
-  // The epilogue alone, on sums that another library made. `sums` may be the epilogue's output.
-  void (*epilogue)(const Rows& sums, int64_t rows, int64_t columns, const Epilogue&,
-                   const Threads&);
-  // Writes the norm's `scale`, and moves `shift`, which holds the layer's bias, through the norm.
-  void (*fold_norm)(const Norm&, int64_t channels, float* scale, float* shift);
-  void (*transpose)(const Transposition&, const Threads&);
-  // Copies `count` elements, rounding each to `precision` on the way.
-  void (*convert)(void* to, Dtype to_dtype, const void* from, Dtype from_dtype, int64_t count,
-                  Dtype precision);
 };
 
 }  // namespace intel_ext::cpu

@@ -18,6 +18,9 @@ struct Activation {
   // In stock ops. May overwrite `y`. `slope` is shaped to broadcast along the channels.
   at::Tensor (*twin)(at::Tensor& y, const ActivationArgs& args, const at::Tensor& slope);
 
+  // Whether stock keeps its result, rather than its input, for the backward pass.
+  bool saves_result() const { return name == "relu" || name == "sigmoid" || name == "tanh"; }
+
   ActivationArgs with(at::ArrayRef<double> given) const {
     ActivationArgs args = defaults;
     std::copy(given.begin(), given.end(), args.begin());

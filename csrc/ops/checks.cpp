@@ -58,6 +58,8 @@ bool broadcasts_with(at::SymIntArrayRef a, at::SymIntArrayRef b) {
                     [](const auto& m, const auto& n) { return m == n || m == 1 || n == 1; });
 }
 
+}  // namespace
+
 void check_epilogue(const char* op, const Epilogue& e, at::SymIntArrayRef result,
                     const c10::SymInt& channels) {
   TORCH_CHECK(given(e.norm_mean) == given(e.norm_var) &&
@@ -84,8 +86,6 @@ void check_epilogue(const char* op, const Epilogue& e, at::SymIntArrayRef result
                                   (e.slope->sym_numel() == 1 || e.slope->sym_numel() == channels)),
               op, ": expected 1 or ", channels, " slopes, but got shape ", e.slope->sym_sizes());
 }
-
-}  // namespace
 
 at::SymDimVector linear_shape(const Operands& operands) {
   check_operands(kLinear, operands);

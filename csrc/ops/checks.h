@@ -9,6 +9,7 @@ namespace intel_ext::ops {
 
 inline constexpr const char* kLinear = "intel_ext::linear";
 inline constexpr const char* kConvolution = "intel_ext::convolution";
+inline constexpr const char* kBatchNorm = "intel_ext::batch_norm";
 
 // A convolution's geometry with one value for each spatial axis.
 struct ConvolutionShape {
@@ -32,6 +33,9 @@ INTEL_EXT_API ConvolutionShape convolution_shape(const Operands& operands,
 // Throws unless everything else fits a result of this shape.
 void check_layer(const char* op, const Layer& layer, at::SymIntArrayRef result,
                  int64_t channel_axis);
+
+void check_epilogue(const char* op, const Epilogue& epilogue, at::SymIntArrayRef result,
+                    const c10::SymInt& channels);
 
 INTEL_EXT_API bool broadcasts_to(at::SymIntArrayRef sizes, at::SymIntArrayRef result);
 

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/linear.h>
 
+#include "cpu/table.h"
 #include "ops/bound_epilogue.h"
 #include "ops/host.h"
 #include "ops/layout.h"

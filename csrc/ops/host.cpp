@@ -2,6 +2,9 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
+#include <ATen/TensorSubclassLikeUtils.h>
+
+#include "ops/steps.h"
 
 #if AT_PARALLEL_OPENMP && !defined(_OPENMP)
 #error "at::parallel_for silently runs on one thread unless this file is compiled with OpenMP"
@@ -22,6 +25,20 @@ bool is_within_storage(const at::Tensor& t) {
   return t.numel() == 0 ||
          at::detail::computeStorageNbytes(t.sizes(), t.strides(), t.element_size(),
                                           t.storage_offset()) <= t.storage().nbytes();
+}
+
+const cpu::Kernels& unrecorded_kernels() {
+  if (witness()) witness()->saw_other_work();
+  return kernels();
+}
+
+bool is_plain(const at::Tensor& t) {
+  return t.defined() && t.is_cpu() && !at::isTensorSubclassLike(t) && t.layout() == at::kStrided &&
+         !t.is_nested() && has_kernels(t.scalar_type()) && !t.is_neg() && !t._is_zerotensor() &&
+         t.numel() > 0 && is_within_storage(t) && !t._fw_grad(0).defined() &&
+         !c10::impl::tls_is_dispatch_key_included(
+             c10::DispatchKey::FuncTorchDynamicLayerFrontMode) &&
+         !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerBackMode);
 }
 
 bool has_kernels(const char* op, const Layer& layer) {

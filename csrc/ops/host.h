@@ -14,7 +14,14 @@ inline bool has_kernels(at::ScalarType dtype) {
   return dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf;
 }
 
+// For work that is no `Step`, and so keeps its block from being replayed.
+const cpu::Kernels& unrecorded_kernels();
+
 INTEL_EXT_API bool is_within_storage(const at::Tensor& tensor);
+
+// Whether it is an ordinary dense CPU tensor with elements, in a dtype that has kernels, and with
+// no transform, mode or forward-mode gradient that needs to see stock ops.
+bool is_plain(const at::Tensor& tensor);
 
 // Whether the kernels can take every tensor and dtype of this layer. Throws if a tensor reaches
 // past the end of its storage.

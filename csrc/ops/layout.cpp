@@ -1,11 +1,11 @@
 #include "ops/layout.h"
 
 #include <ATen/DimVector.h>
-#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty_like.h>
 #include <c10/util/strides.h>
 
+#include "ops/autograd/functions.h"
 #include "ops/checks.h"
 #include "ops/host.h"
 #include "ops/memory.h"
@@ -47,12 +47,8 @@ at::Tensor match_layout(const at::Tensor& input, const OptionalTensor& source,
     return at::empty_like(leader->expand_as(input), input.options()).copy_(input);
   }
   if (!led && given(source) && looks_channels_last(*source)) return input;
-  const bool plain = input.is_cpu() && !at::isTensorSubclassLike(input) && !input.is_neg() &&
-                     input.layout() == at::kStrided && !input.is_nested() && input.dim() > 2 &&
-                     input.numel() > 0 && has_kernels(input.scalar_type()) &&
-                     is_within_storage(input) && !input.requires_grad() &&
-                     !input._fw_grad(0).defined();
-  if (!plain) return input.contiguous();
+  if (!is_plain(input) || input.dim() <= 2) return input.contiguous();
+  if (input.requires_grad()) return channels_first_with_gradient(input);
   const at::AutoDispatchBelowADInplaceOrView not_a_view;
   return to_channels_first(input);
 }

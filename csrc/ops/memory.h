@@ -13,8 +13,19 @@ namespace intel_ext::ops {
 at::Tensor empty_result(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype);
 at::Tensor empty_result(at::IntArrayRef sizes, at::ScalarType dtype);
 
+// While one exists, this thread's results may grow the range past its usual size. Training keeps
+// every activation until the backward pass, and needs the same memory again for each step.
+struct TrainingMemory {
+  TrainingMemory();
+  ~TrainingMemory();
+};
+
 // For memory that lasts.
 at::Tensor empty_bytes(int64_t bytes);
+
+// From now on, large tensors that stock ops make come from the range too whenever `use` says so.
+enum class PoolUse { none, inference, training };
+void pool_stock_results(PoolUse (*use)());
 
 // Gives the pages that no result uses back to the system.
 INTEL_EXT_API void trim_result_memory();

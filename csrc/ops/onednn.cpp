@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "cpu/isa.h"
+#include "cpu/table.h"
 #include "ops/weight_cache.h"
 
 namespace intel_ext::ops::onednn {

@@ -6,6 +6,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
+#include "ops/autograd/functions.h"
 #include "ops/cpu_ops.h"
 #include "ops/layout.h"
 #include "ops/twins.h"
@@ -61,6 +62,7 @@ struct LinearCall {
   }
   at::Tensor cpu() const { return linear_cpu(layer); }
   at::Tensor twin() const { return linear_twin(layer); }
+  at::Tensor with_gradient() const { return linear_with_gradient(layer); }
 
   Layer layer;
 };
@@ -90,6 +92,7 @@ struct ConvolutionCall {
   }
   at::Tensor cpu() const { return convolution_cpu(layer, geometry); }
   at::Tensor twin() const { return convolution_twin(layer, geometry); }
+  at::Tensor with_gradient() const { return convolution_with_gradient(layer, geometry); }
 
   Layer layer;
   Geometry geometry;
@@ -112,7 +115,8 @@ struct Op<Call, at::Tensor(Args...)> {
   static at::Tensor twin(Args... args) { return Call::gather(args...).twin(); }
 
   static at::Tensor autograd(c10::DispatchKeySet keys, Args... args) {
-    if (const Call call = Call::gather(args...); needs_gradient(call.layer)) return call.twin();
+    if (const Call call = Call::gather(args...); needs_gradient(call.layer))
+      return call.with_gradient();
     const at::AutoDispatchBelowADInplaceOrView below;
     return handle().redispatch(keys & c10::after_ADInplaceOrView_keyset, args...);
   }

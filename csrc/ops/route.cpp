@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "cpu/table.h"
 #include "ops/host.h"
 #include "ops/onednn.h"
 #include "ops/steps.h"

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "cpu/table.h"
 #include "ops/host.h"
 
 namespace intel_ext::ops {

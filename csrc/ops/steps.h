@@ -6,7 +6,7 @@
 
 #include <variant>
 
-#include "cpu/kernels.h"
+#include "cpu/isa.h"
 #include "ops/calls.h"
 
 namespace intel_ext::ops {
@@ -28,7 +28,7 @@ struct Sums {
 };
 
 struct Pool {
-  decltype(&cpu::Kernels::max_pool) kernel;
+  void (*cpu::Kernels::*kernel)(const cpu::Pooling&, const cpu::Threads&);
   cpu::Pooling pooling;
 };
 

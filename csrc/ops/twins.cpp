@@ -31,7 +31,10 @@ at::Tensor normalize(const at::Tensor& y, const Epilogue& e) {
                         /*momentum=*/0, e.norm_eps, at::globalContext().userEnabledCuDNN());
 }
 
-at::Tensor finish(const char* op, at::Tensor y, const Layer& layer, int64_t axes_after_channels) {
+}  // namespace
+
+at::Tensor finish_tail(const char* op, at::Tensor y, const Layer& layer,
+                       int64_t axes_after_channels) {
   const Epilogue& e = layer.epilogue;
   if (given(e.before)) y = y.add(*e.before);
   at::Tensor slope;
@@ -46,12 +49,13 @@ at::Tensor finish(const char* op, at::Tensor y, const Layer& layer, int64_t axes
   return y.to(layer.result_dtype());
 }
 
-}  // namespace
-
 at::ScalarType stock_dtype(const Layer& layer) {
-  const at::ScalarType compute = layer.compute_dtype();
-  const bool crawls = layer.operands.input.is_cpu() && c10::isReducedFloatingType(compute) &&
-                      !onednn::computes_natively(compute);
+  return stock_dtype(layer.operands.input, layer.compute_dtype());
+}
+
+at::ScalarType stock_dtype(const at::Tensor& input, at::ScalarType compute) {
+  const bool crawls =
+      input.is_cpu() && c10::isReducedFloatingType(compute) && !onednn::computes_natively(compute);
   return crawls ? at::kFloat : compute;
 }
 
@@ -91,12 +95,12 @@ at::Tensor convolution_twin(const Layer& layer, const Geometry& geometry) {
 }
 
 at::Tensor finish_linear(at::Tensor y, const Layer& layer) {
-  return finish(kLinear, std::move(y), layer, 0).contiguous();
+  return finish_tail(kLinear, std::move(y), layer, 0).contiguous();
 }
 
 at::Tensor finish_convolution(at::Tensor y, const Layer& layer, const Geometry& geometry) {
   const int64_t axes = layer.operands.weight.dim() - 2;
-  const at::Tensor result = finish(kConvolution, std::move(y), layer, axes);
+  const at::Tensor result = finish_tail(kConvolution, std::move(y), layer, axes);
   if (!result_is_channels_last(layer.operands, geometry)) return result.contiguous();
   if (axes > 1 && result.dim() == axes + 2) {
     return result.contiguous(axes == 2 ? at::MemoryFormat::ChannelsLast

@@ -12,10 +12,14 @@ INTEL_EXT_API at::Tensor convolution_twin(const Layer& layer, const Geometry& ge
 // The dtype in which stock ops should compute the layer: float32 where this CPU would crawl in the
 // layer's own.
 at::ScalarType stock_dtype(const Layer& layer);
+at::ScalarType stock_dtype(const at::Tensor& input, at::ScalarType compute);
 
 // The epilogue from `before` on, for a `y` that has the layer's own shape.
 at::Tensor finish_linear(at::Tensor y, const Layer& layer);
 at::Tensor finish_convolution(at::Tensor y, const Layer& layer, const Geometry& geometry);
+
+at::Tensor finish_tail(const char* op, at::Tensor y, const Layer& layer,
+                       int64_t axes_after_channels);
 
 // The convolution alone, on a batched input.
 at::Tensor stock_convolution(const at::Tensor& input, const at::Tensor& weight,

@@ -6,6 +6,7 @@
 
 #include <cmath>
 
+#include "cpu/table.h"
 #include "ops/checks.h"
 #include "ops/route.h"
 #include "overrides/kernels.h"

@@ -47,6 +47,16 @@ std::optional<Triple> layer_norm(const at::Tensor& input, at::IntArrayRef shape,
                                  const OptionalTensor& weight, const OptionalTensor& bias,
                                  double epsilon);
 
+std::optional<std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor>> lstm_layer(
+    const at::Tensor& input, const at::Tensor& input_weight, const at::Tensor& hidden_weight,
+    const at::Tensor& input_bias, const at::Tensor& hidden_bias, const at::Tensor& hidden,
+    const at::Tensor& cell, bool reverse, at::IntArrayRef batch_sizes, int64_t mode,
+    int64_t features, int64_t layers, bool has_biases, bool bidirectional, bool batch_first,
+    bool train);
+
+std::optional<std::reference_wrapper<at::Tensor>> bernoulli(at::Tensor& out, double probability,
+                                                            std::optional<at::Generator> generator);
+
 OptionalTensor mean(const at::Tensor& input, at::OptionalIntArrayRef axes, bool keep_axes,
                     std::optional<at::ScalarType> dtype);
 OptionalTensor mul(const at::Tensor& first, const at::Tensor& second);

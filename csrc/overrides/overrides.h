@@ -11,8 +11,12 @@
 
 namespace intel_ext::overrides {
 
-// For this thread. Returns the earlier setting.
-INTEL_EXT_API bool set_live(bool live);
+enum Family { kStockOps = 1, kLstm = 2 };
+
+// A sum of families, for this thread. Returns the earlier setting.
+INTEL_EXT_API int set_live(int families);
+
+bool is_live(Family family);
 
 bool is_overridden(const c10::OperatorName& name);
 

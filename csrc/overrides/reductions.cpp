@@ -2,6 +2,7 @@
 
 #include <ATen/native/Pool.h>
 
+#include "cpu/table.h"
 #include "ops/checks.h"
 #include "ops/layout.h"
 #include "overrides/kernels.h"

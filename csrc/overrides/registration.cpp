@@ -4,8 +4,10 @@
 #include <ATen/ops/_native_multi_head_attention_cpu_dispatch.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_cpu_dispatch.h>
 #include <ATen/ops/addmm_cpu_dispatch.h>
+#include <ATen/ops/bernoulli_cpu_dispatch.h>
 #include <ATen/ops/bmm_cpu_dispatch.h>
 #include <ATen/ops/mean_cpu_dispatch.h>
+#include <ATen/ops/mkldnn_rnn_layer_cpu_dispatch.h>
 #include <ATen/ops/mm_cpu_dispatch.h>
 #include <ATen/ops/mul_cpu_dispatch.h>
 #include <ATen/ops/native_layer_norm_cpu_dispatch.h>
@@ -18,8 +20,6 @@
 namespace intel_ext::overrides {
 namespace {
 
-thread_local bool live = false;
-
 std::vector<c10::OperatorName>& installed() {
   static auto* names = new std::vector<c10::OperatorName>;
   return *names;
@@ -31,13 +31,13 @@ c10::OperatorHandle aten_op(const std::string& name) {
                                                         parsed.overload_name.c_str());
 }
 
-template <auto kOurs, auto kStock>
+template <auto kOurs, auto kStock, Family kFamily = kStockOps>
 struct Override;
 
-template <auto kOurs, class Result, class... Args, Result (*kStock)(Args...)>
-struct Override<kOurs, kStock> {
+template <auto kOurs, class Result, class... Args, Result (*kStock)(Args...), Family kFamily>
+struct Override<kOurs, kStock, kFamily> {
   static Result call(Args... args) {
-    if (live) {
+    if (is_live(kFamily)) {
       if (auto result = kOurs(args...)) return *std::move(result);
     }
     if (ops::witness()) ops::witness()->saw_other_work();
@@ -62,6 +62,8 @@ std::optional<Triple> layer_norm_symint(const at::Tensor& input, c10::SymIntArra
 using Mean = at::Tensor (*)(const at::Tensor&, at::OptionalIntArrayRef, bool,
                             std::optional<at::ScalarType>);
 
+using Bernoulli = at::Tensor& (*)(at::Tensor&, double, std::optional<at::Generator>);
+
 // Torch warns of any kernel that replaces another.
 struct Quiet final : c10::WarningHandler {
   void process(const c10::Warning&) override {}
@@ -84,7 +86,8 @@ struct Namesake final : c10::OperatorKernel {
       : stock(op), pools(op.operator_name().name == "aten::max_pool2d") {}
 
   void operator()(const c10::OperatorHandle&, c10::DispatchKeySet, torch::jit::Stack* stack) {
-    const auto restore = c10::make_scope_exit([earlier = set_live(true)] { live = earlier; });
+    const auto restore =
+        c10::make_scope_exit([earlier = set_live(kStockOps)] { set_live(earlier); });
     if (!pools || !pool_without_indices(*stack)) stock.callBoxed(stack);
   }
 
@@ -115,7 +118,7 @@ struct TraceNamesake final : c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack) {
-    if (!live) return stock.callBoxed(op, keys, stack);
+    if (!is_live(kStockOps)) return stock.callBoxed(op, keys, stack);
     const auto& [name, overload] = op.operator_name();
     c10::Dispatcher::singleton()
         .findSchemaOrThrow(("intel_ext::" + name.substr(6)).c_str(), overload.c_str())
@@ -126,8 +129,6 @@ struct TraceNamesake final : c10::OperatorKernel {
 };
 
 }  // namespace
-
-bool set_live(bool wanted) { return std::exchange(live, wanted); }
 
 bool is_overridden(const c10::OperatorName& name) {
   return std::ranges::count(installed(), name) > 0;
@@ -152,6 +153,8 @@ TORCH_LIBRARY_IMPL(aten, CPU, m) {
   Override<layer_norm_symint, at::cpu::native_layer_norm_symint>::install(m, "native_layer_norm");
   Override<mean, static_cast<Mean>(at::cpu::mean)>::install(m, "mean.dim");
   Override<mul, at::cpu::mul>::install(m, "mul.Tensor");
+  Override<bernoulli, static_cast<Bernoulli>(at::cpu::bernoulli_)>::install(m, "bernoulli_.float");
+  Override<lstm_layer, at::cpu::mkldnn_rnn_layer, kLstm>::install(m, "mkldnn_rnn_layer");
 }
 
 TORCH_LIBRARY_IMPL(aten, Tracer, m) {

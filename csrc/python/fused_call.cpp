@@ -147,9 +147,7 @@ class FusedCall {
         padding[axes_ + axis] = total - total / 2;
       }
     }
-    // Gradients come from stock ops, and must reach the caller in stock's layout.
-    const bool channels_last = channels_last_ && !ops::needs_gradient(layer);
-    return {stride_, padding, dilation_, transposed_, output_padding_, groups_, channels_last};
+    return {stride_, padding, dilation_, transposed_, output_padding_, groups_, channels_last_};
   }
 
   bool tail_fits(const ops::Layer& layer, const ops::Geometry& geometry) const {

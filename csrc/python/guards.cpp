@@ -1,5 +1,6 @@
 // The checks made on every call of a captured block. intel_ext/capture/guards.py writes them.
 
+#include <ATen/SavedTensorHooks.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "python/bindings.h"
@@ -191,6 +192,8 @@ void bind_guards(py::module_& module) {
   py::class_<Seen>(module, "Seen").def(py::init<>());
   module.def("guards_hold", guards_hold);
   module.def("ops_are_intercepted", ops_are_intercepted);
+  module.def("saved_tensors_are_hooked",
+             [] { return !at::SavedTensorDefaultHooks::get_tls_state().stack.empty(); });
   module.def("signature", signature);
   module.def("is_plain_tensor", [](py::handle value) { return is_plain_tensor(value.ptr()); });
 }

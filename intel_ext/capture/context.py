@@ -25,8 +25,8 @@ def run_as_stock(module: nn.Module, plan: Plan | None) -> None:
 
 
 @contextmanager
-def overrides(live: bool) -> Iterator[None]:
-    was_live = _C.set_overrides(live)
+def overrides(families: int) -> Iterator[None]:
+    was_live = _C.set_overrides(families)
     try:
         yield
     finally:

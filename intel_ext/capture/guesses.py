@@ -77,5 +77,5 @@ def has_no_effect(node: Node) -> bool:
     if node.target is F.scaled_dot_product_attention:
         return len(node.args) < 5 and not node.kwargs.get("dropout_p")
     if call := describe(node):
-        return not call.in_place
+        return not call.in_place and call.kind is not Kind.BATCH_NORM
     return node.target in _WITHOUT_EFFECTS and "out" not in node.kwargs

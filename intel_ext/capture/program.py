@@ -43,7 +43,7 @@ class ProgramForward:
         if function is None or len(args) != module._in_spec.child(0).num_children:
             return type(module).forward(module, *args, **kwargs)
         inputs = tree_flatten_spec((args, kwargs), module._in_spec)
-        with overrides(self.options.aten_overrides):
+        with overrides(self.options.override_families()):
             return pytree.tree_unflatten(function(vars(module), *inputs), module._out_spec)
 
 

@@ -46,6 +46,7 @@ class Runner:
         self._module: Callable[[], Any] = (lambda: None) if module is None else weakref.ref(module)
         self._plans: dict[Any, Plan] = {}
         self._policy = options.policy()
+        self._families = options.override_families()
         self._compiled: Callable[..., Any] | None = None
         self._traces: float = _MOST_TRACES
         self._wrong_guesses = 0
@@ -75,8 +76,7 @@ class Runner:
 
         observer = observer_here()
         stock = needs_stock_ops()
-        live = self.options.aten_overrides and not stock and observer is not run_as_stock
-        was_live = _C.set_overrides(live)
+        was_live = _C.set_overrides(0 if stock or observer is run_as_stock else self._families)
         try:
             return self._run(module, args, kwargs, stock, observer)
         finally:
@@ -119,7 +119,9 @@ class Runner:
         return self._compiled(module, *args, **kwargs)
 
     def plan(self, module: nn.Module, signature: tuple[Any, ...], tracing: bool) -> Plan | None:
-        key = (signature, module.training, tracing)
+        # Activation checkpointing runs a block twice, and both runs must save the same tensors.
+        repeated = _C.saved_tensors_are_hooked()
+        key = (signature, module.training, tracing, repeated)
         plan = self._plans.get(key)
         if self._traces < _MOST_TRACES:
             self._traces += _TRACES_PER_CALL
@@ -127,11 +129,11 @@ class Runner:
             return plan
         # Replaced rather than changed, since other threads may be reading it.
         kept = [item for item in self._plans.items() if item[0] != key][1 - _MOST_PLANS :]
-        if self._traces < 1:
+        if self._traces < 1 and not repeated:
             self._plans = dict(kept)
             return None
-        self._traces -= 1
-        may_guess = self._wrong_guesses < _MOST_WRONG_GUESSES and not tracing
+        self._traces = max(0, self._traces - 1)
+        may_guess = self._wrong_guesses < _MOST_WRONG_GUESSES and not (tracing or repeated)
         plan = make_plan(module, signature, self.options, self._has_own_settings, may_guess)
         self._plans = dict([*kept, (key, plan)])
         return plan
@@ -145,7 +147,7 @@ class Runner:
 
     def likely_plan(self, module: nn.Module) -> Plan | None:
         """For the kind of call that it saw last, or else for one tensor per required argument."""
-        for signature, _, tracing in reversed(self._plans):
+        for signature, _, tracing, _ in reversed(self._plans):
             if not tracing:
                 return self.plan(module, signature, False)
         try:

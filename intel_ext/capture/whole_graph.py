@@ -76,7 +76,7 @@ def compile_graph(module: GraphModule, options: Options) -> Callable[..., Any]:
     function = plan_graph_module(module, options).run
 
     def run(*inputs: Any) -> Any:
-        with overrides(options.aten_overrides):
+        with overrides(options.override_families()):
             # The plan holds the module weakly.
             return function(vars(module), *inputs) if function else module.forward(*inputs)
 

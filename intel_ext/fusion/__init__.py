@@ -3,7 +3,8 @@
 from torch.fx import Graph
 
 from .. import _C
-from .groups import Group, fuse_groups
+from .group import Group
+from .groups import fuse_groups
 from .layout import use_channels_last
 from .options import Options
 from .pooling import max_pool2d, use_our_pool

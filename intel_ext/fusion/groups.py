@@ -1,81 +1,22 @@
 """Finds each layer with the longest tail that its epilogue covers, and makes them one node.
 
-    layer -> [norm] -> [+ before] -> [activation] -> [+ or * after]
+    layer -> [eval norm] -> [+ before] -> [activation] -> [+ or * after]
+    norm in training mode -> [+ before] -> [activation] -> [+ or * after]
 
-The node takes the tensors in `OPERANDS`, and has its `Group` in `meta["group"]`.
+The node takes the values in `OPERANDS`, and has its `Group` in `meta["group"]`.
 """
 
-import weakref
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
-from torch import nn
+import torch
 from torch.fx import Graph, Node
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import map_arg
 
-from ..nn.fused import FusedConv, FusedLayer, FusedLinear
-from ..ops.fused_call import FusedCall, Geometry, Order, Policy, Tail, convolution_geometry
+from ..ops.fused_call import FusedCall, Order, Policy, convolution_geometry
+from .group import OPERANDS, Group, Operand
 from .options import Options
 from .vocabulary import Call, Kind, describe, epilogue_activation, is_number
-
-OPERANDS = (
-    "input", "weight", "bias", "mean", "var", "norm_weight", "norm_bias", "before", "slope", "after"
-)  # fmt: skip
-
-
-@dataclass(frozen=True)
-class _Operand:
-    """In a step's arguments: the value so far at 0, then the tail's tensors in operand order."""
-
-    index: int
-
-
-@dataclass
-class Group:
-    geometry: Geometry | None
-    policy: Policy
-    tail: Tail = field(default_factory=Tail)
-    names: list[str] = field(default_factory=list)  # of the steps
-    modules: list["weakref.ref[nn.Module] | None"] = field(default_factory=list)  # one per step
-    stock_steps: list[tuple[Any, Any, Any]] = field(default_factory=list)  # target, args, kwargs
-    fused: FusedLayer | None = None
-    call: FusedCall | None = None
-    weight: Callable[[], Any] | None = None  # None if the model computes it on each call
-
-    def build(self, node: Node) -> Callable[..., Any]:
-        """Makes the module, once the other passes have settled the policy."""
-        readers = [
-            operand.meta.get("read") if isinstance(operand, Node) else (lambda: None)
-            for name, operand in zip(OPERANDS, node.args, strict=True)
-            if name not in ("input", "before", "after")
-        ]
-
-        def tensors() -> list[Any]:
-            if None in readers:
-                raise RuntimeError("this group's block computes its weights, so call the block")
-            return [read() for read in readers if read]
-
-        self.weight = readers[0]
-        self.call = FusedCall(self.geometry, self.tail, self.policy, _replay(self.stock_steps))
-        self.fused = (FusedConv if self.geometry else FusedLinear)._captured(self.call, tensors)
-        return self.call.run
-
-
-def _replay(steps: list[tuple[Any, Any, Any]]) -> Callable[..., Any]:
-    def stock_tail(*values: Any) -> Any:
-        known = list(values)
-        for target, *arguments in steps:
-            args, kwargs = map_aggregate(
-                tuple(arguments), lambda a: known[a.index] if isinstance(a, _Operand) else a
-            )
-            if isinstance(target, str):
-                known[0] = getattr(args[0], target)(*args[1:], **kwargs)
-            else:
-                known[0] = target(*args, **kwargs)
-        return known[0]
-
-    return stock_tail
 
 
 def _reads_rank(node: Node) -> bool:
@@ -91,14 +32,28 @@ def _is_pooled(node: Node) -> bool:
     return call is not None and call.name in ("adaptive_avg_pool2d", "mean")
 
 
+def _stored(value: object) -> Any:
+    """The model's tensor that the node reads, if it is known."""
+    meta = value.meta if isinstance(value, Node) else {}
+    return meta["read"]() if "read" in meta else meta.get("example_value")
+
+
+def _counts_batches(node: Node) -> bool:
+    """Whether it only advances or reads an integer of the model's, as a norm does in training."""
+    if node.target == "add_" or node.target is float:
+        tensor = _stored(node.args[0])
+        return isinstance(tensor, torch.Tensor) and not tensor.is_floating_point()
+    return False
+
+
 class _Chain:
     """A layer, and the steps after it that have been taken so far."""
 
-    def __init__(self, head: Node, call: Call, group: Group) -> None:
+    def __init__(self, head: Node, name: str, operands: dict[str, Any], group: Group) -> None:
         self.nodes = [head]
         self.group = group
-        self.operands: dict[str, Any] = {name: call.args[name] for name in OPERANDS[:3]}
-        self._note(head, call.name)
+        self.operands = operands
+        self._note(head, name)
 
     def _note(self, node: Node, name: str) -> None:
         self.group.names.append(name)
@@ -127,9 +82,16 @@ class _Chain:
         node = self.nodes[0].next
         while node is not end:
             call = describe(node)
-            if "group" in node.meta:
+            if call is not None and call.kind is Kind.BATCH_NORM:
+                # It writes to its running statistics.
+                if not self._is_apart_from(call.args["running_mean"], call.args["running_var"]):
+                    return False
                 made_since.add(node)
-            elif node.op != "get_attr" and node not in self.nodes:
+            elif group := node.meta.get("group"):
+                if group.is_norm and not self._is_apart_from(*node.args[3:5]):
+                    return False
+                made_since.add(node)
+            elif node.op != "get_attr" and node not in self.nodes and not _counts_batches(node):
                 if call is None or (call.in_place and call.input not in made_since):
                     return False
                 if call.kind not in (Kind.VIEW, Kind.PERMUTE, Kind.DROPOUT):
@@ -137,12 +99,17 @@ class _Chain:
             node = node.next
         return True
 
+    def _is_apart_from(self, *statistics: object) -> bool:
+        written = [_stored(value) for value in statistics if value is not None]
+        ours = [_stored(value) for value in self.operands.values()]
+        return not any(t is None or any(t is other for other in ours) for t in written)
+
     def take(self, node: Node, name: str, tensors: dict[str, Any], **settings: Any) -> None:
         self.operands.update(tensors)
         places = {value: OPERANDS.index(key) - 2 for key, value in tensors.items() if value}
         places[self.nodes[-1]] = 0
         arguments: Any = (node.args, node.kwargs)
-        operands: Any = {value: _Operand(index) for value, index in places.items()}
+        operands: Any = {value: Operand(index) for value, index in places.items()}
         args, kwargs = map_arg(arguments, operands.__getitem__)
         self.group.stock_steps.append((node.target, args, kwargs))
         self.group.tail = replace(self.group.tail, **settings)
@@ -189,6 +156,11 @@ class _Chain:
             tensors = {"slope": call.args["weight"]} if name == "prelu" else {}
             self.take(node, name, tensors, activation=name, activation_args=args)
 
+    def take_tail(self) -> None:
+        self.take_residual("before", Kind.ADD)
+        self.take_activation()
+        self.take_residual("after", Kind.ADD, Kind.MUL)
+
     def collapse(self, graph: Graph) -> None:
         last = self.nodes[-1]
         with graph.inserting_after(last):
@@ -225,6 +197,23 @@ def _start_group(node: Node, call: Call, options: Options) -> Group | None:
     return Group(geometry, replace(policy, prepack=policy.prepack and stored))
 
 
+def _layer_chain(node: Node, call: Call, options: Options) -> _Chain | None:
+    if (group := _start_group(node, call, options)) is None:
+        return None
+    chain = _Chain(node, call.name, {name: call.args[name] for name in OPERANDS[:3]}, group)
+    chain.take_norm(options.conv_bn_folding if group.geometry else options.linear_bn_folding)
+    return chain
+
+
+def _norm_chain(node: Node, call: Call, options: Options) -> _Chain | None:
+    a = call.args
+    if not (isinstance(call.input, Node) and is_number(a["eps"]) and a["eps"] > 0):
+        return None
+    names = "input", "momentum", "eps", "running_mean", "running_var", "weight", "bias"
+    operands = dict(zip(OPERANDS, (a[name] for name in names), strict=False))
+    return _Chain(node, call.name, operands, Group(None, Policy(), is_norm=True))
+
+
 def fuse_groups(graph: Graph, options: Options) -> list[Group]:
     if options.replace_dropout_with_identity:
         for node in list(graph.nodes):
@@ -235,16 +224,15 @@ def fuse_groups(graph: Graph, options: Options) -> list[Group]:
     groups = []
     for node in list(graph.nodes):
         call = None if node._erased else describe(node)
-        if call is None or call.kind not in (Kind.CONVOLUTION, Kind.LINEAR):
+        chain = None
+        if call is not None and call.kind in (Kind.CONVOLUTION, Kind.LINEAR):
+            chain = _layer_chain(node, call, options)
+        elif call is not None and call.kind is Kind.BATCH_NORM and options.epilogues:
+            chain = _norm_chain(node, call, options)
+        if chain is None:
             continue
-        if (group := _start_group(node, call, options)) is None:
-            continue
-        chain = _Chain(node, call, group)
-        chain.take_norm(options.conv_bn_folding if group.geometry else options.linear_bn_folding)
         if options.epilogues:
-            chain.take_residual("before", Kind.ADD)
-            chain.take_activation()
-            chain.take_residual("after", Kind.ADD, Kind.MUL)
+            chain.take_tail()
         chain.collapse(graph)
-        groups.append(group)
+        groups.append(chain.group)
     return groups

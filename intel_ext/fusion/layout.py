@@ -14,7 +14,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from .. import _C
-from .groups import OPERANDS
+from .group import OPERANDS
 from .vocabulary import Kind, describe
 
 _FOLLOW_LAYOUT = {Kind.NORM, Kind.ACTIVATION, Kind.ADD, Kind.MUL, Kind.DROPOUT, Kind.FOLLOWER}
@@ -53,6 +53,9 @@ class _Analysis:
                 leader = leading_residual(node)
                 if leader and not self.is_private(leader) and node not in self.restored:
                     exposed.add(node)
+            elif group and group.is_norm:
+                if blind and self.is_private(node.all_input_nodes[0]):
+                    self.made_private.add(node)
             elif blind and private and call and call.kind in _FOLLOW_LAYOUT and not call.aliases:
                 self.made_private.add(node)
         return exposed
@@ -65,7 +68,13 @@ class _Analysis:
         """Whether private operands leave no trace that the analysis does not follow."""
         if group := node.meta.get("group"):
             operands = dict(zip(OPERANDS, node.args, strict=True))
-            readable = ("input", "before", "after") if group.geometry else ("input",)
+            readable = (
+                ("input", "before", "after") if group.geometry or group.is_norm else ("input",)
+            )
+            # A norm's result is laid out as its input is, and stock's as the leading residual.
+            leader = leading_residual(node) if group.is_norm else None
+            if leader and self.is_private(leader) != self.is_private(node.all_input_nodes[0]):
+                return False
             return not any(
                 isinstance(value, Node) and self.is_private(value)
                 for name, value in operands.items()
@@ -83,7 +92,7 @@ class _Analysis:
 
     def _erases(self, user: Node, value: Node) -> bool:
         if group := user.meta.get("group"):
-            return group.geometry is None and value not in user.args[1:]
+            return not (group.geometry or group.is_norm) and value not in user.args[1:]
         call = self.calls[user]
         return call is not None and call.kind in (Kind.ERASER, Kind.RANK, Kind.SHAPE)
 
@@ -107,7 +116,7 @@ def use_channels_last(graph: Graph) -> None:
         if node not in analysis.made_private:
             continue
         leader = None
-        if group := node.meta.get("group"):
+        if (group := node.meta.get("group")) and group.geometry:
             group.policy = replace(group.policy, channels_last=True)
             input, weight = node.args[:2]
             assert isinstance(input, Node) and isinstance(weight, Node)
@@ -123,7 +132,9 @@ def use_channels_last(graph: Graph) -> None:
                 with graph.inserting_before(node):
                     found = [graph.call_function(_C.looks_channels_last, (input,)), weight]
         else:
-            first = next(n for n in node.all_input_nodes if analysis.is_private(n))
+            first = (group and leading_residual(node)) or next(
+                n for n in node.all_input_nodes if analysis.is_private(n)
+            )
             found = sources[analysis.origin[first]]
         sources[node] = found
         if node in analysis.restored:

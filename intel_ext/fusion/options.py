@@ -20,6 +20,11 @@ class Options:
     graph_mode: bool = False  # set on the outermost module only
     winograd: bool = True
     aten_overrides: bool = True
+    optimize_lstm: bool = True
+
+    def override_families(self) -> int:
+        """As csrc/overrides/overrides.h numbers them."""
+        return self.aten_overrides | self.optimize_lstm << 1
 
     def policy(self) -> Policy:
         return Policy(

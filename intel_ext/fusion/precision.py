@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch.fx import Graph, Node
 
-from .groups import OPERANDS
+from .group import OPERANDS
 from .vocabulary import Kind, describe
 
 # Ops that lose no more than one rounding in low precision, and cannot overflow.
@@ -17,7 +17,10 @@ _HARMLESS |= {"relu", "relu6", "leaky_relu", "gelu", "silu", "sigmoid", "hardsig
 
 
 def _tolerates(user: Node, value: Node, narrow: set[Node]) -> bool:
-    if "group" in user.meta:
+    if group := user.meta.get("group"):
+        # A norm's result has the dtype of its operands.
+        if group.is_norm and user not in narrow:
+            return False
         places = {name for name, arg in zip(OPERANDS, user.args, strict=True) if arg is value}
         return places <= {"input", "before", "after"}
     call = describe(user)

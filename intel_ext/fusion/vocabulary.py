@@ -20,6 +20,7 @@ class Kind(Enum):
     CONVOLUTION = auto()
     LINEAR = auto()
     NORM = auto()  # BatchNorm on running statistics
+    BATCH_NORM = auto()  # on the batch's own, which writes to the running ones
     ACTIVATION = auto()
     ADD = auto()
     MUL = auto()
@@ -212,7 +213,7 @@ def describe(node: Node) -> Call | None:
     if not isinstance(in_place, bool):
         return None
     if spelling.kind is Kind.NORM and args["training"] is not False:
-        return None
+        return Call(Kind.BATCH_NORM, spelling.name, args) if args["training"] is True else None
     if spelling.kind is Kind.DROPOUT:
         p = args["p"]
         if not (is_number(p) and 0 <= p <= 1 and (args["training"] is False or p == 0)):

@@ -62,7 +62,7 @@ class FusedCall:
         self._stock_tail = stock_tail
         whole = _C.FusedCall(geometry, tail, policy)
         self.at_once = whole.call  # returns None if the call must run in steps
-        self.route = whole.route
+        self.route: Callable[[Any], str] = whole.route
         self.ran_in_steps = False  # for `explain`, which resets it
         self._layer_alone: _C.FusedCall | None = None
 

@@ -44,6 +44,42 @@ int64_t packed_bytes(const Filter& f) {
   return f.groups * Panels(f).group_bytes;
 }
 
+void pack_transposed(const Filter& f, const Rows& weight, void* packed, const Threads& threads) {
+  // A task reads this many of the weight's rows side by side, from one end to the other.
+  constexpr int64_t kSteps = 8;
+  const Panels panels(f);
+  const bool pairs = uses_pairs(f.compute);
+  const int workers = workers_for(threads, 8.0 * f.inputs * ceil_div(f.outputs, kLanes));
+  parallel(threads, workers, ceil_div(panels.steps, kSteps), [&](Tasks& tasks) {
+    with_dtype(weight.dtype, [&, f, weight, panels](auto dtype) {
+      const Dtype rounding = rounding_for(dtype, f.compute);
+      for (int64_t task; (task = tasks.next()) >= 0;) {
+        const int64_t first = task * kSteps, end = min(first + kSteps, panels.steps);
+        for (int64_t panel = 0; panel < panels.count; ++panel) {
+          const int64_t column = panel * panels.width, width = panels.width_of(panel);
+          char* to = static_cast<char*>(packed) + panels.offset(0, panel) +
+                     first * width * panels.lane_bytes;
+          for (int64_t step = first; step < end; ++step) {
+            for (int64_t j = column; j < column + width;
+                 j += kLanes, to += kLanes * panels.lane_bytes) {
+              const auto get = [&](int64_t row) __attribute__((always_inline)) {
+                const char* from = element(weight.data, dtype, row * weight.stride + j);
+                return round_to(load(from, dtype, f.outputs - j), rounding);
+              };
+              if (pairs) {
+                store(to,
+                      pair_up(get(2 * step), 2 * step + 1 < f.inputs ? get(2 * step + 1) : Vec{}));
+              } else {
+                store(to, get(step), f.compute);
+              }
+            }
+          }
+        }
+      }
+    });
+  });
+}
+
 void pack(const Filter& f, const PlainWeight& weight, void* packed, const Threads& threads) {
   const Panels panels(f);
   const int64_t length = f.inputs * f.taps;

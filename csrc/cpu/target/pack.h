@@ -40,6 +40,8 @@ struct Panels {
 };
 
 int64_t packed_bytes(const Filter& filter);
+void pack_transposed(const Filter& filter, const Rows& weight, void* packed,
+                     const Threads& threads);
 void pack(const Filter& filter, const PlainWeight& weight, void* packed, const Threads& threads);
 
 }  // namespace intel_ext::cpu::INTEL_EXT_TARGET

@@ -1,11 +1,20 @@
 // This target's entry points.
 
+#include "cpu/table.h"
+
 #include "cpu/target/copy.h"
 #include "cpu/target/drivers.h"
 #include "cpu/target/epilogue.h"
 #include "cpu/target/pack.h"
 
 namespace intel_ext::cpu::INTEL_EXT_TARGET {
+
+// Each is in the file of its name, and is called from nowhere else.
+void moments(const Moments&, const Threads&);
+void tail_gradient(const TailGradient&, const Threads&);
+void bernoulli(Twister&, double, const MutableRows&, int64_t);
+void lstm_step(const LstmStep&, const Threads&);
+
 namespace {
 
 void convolution(const Convolution& c, const Epilogue& epilogue, const Threads& threads) {
@@ -26,9 +35,10 @@ void linear(const Linear& l, const Epilogue& epilogue, const Threads& threads) {
 
 }  // namespace
 
-extern const Kernels kKernels = {kLanes,      kNativeBf16, is_depthwise, packed_bytes, pack,
-                                 convolution, linear,      product,      attention,    max_pool,
-                                 mean_pool,   gate,        layer_norm,   epilogue,     fold_norm,
-                                 transpose,   convert};
+extern const Kernels kKernels = {
+    kLanes,        kNativeBf16,     is_depthwise, packed_bytes, pack,      convolution,
+    linear,        product,         attention,    max_pool,     mean_pool, gate,
+    layer_norm,    epilogue,        fold_norm,    transpose,    convert,   moments,
+    tail_gradient, pack_transposed, bernoulli,    lstm_step};
 
 }  // namespace intel_ext::cpu::INTEL_EXT_TARGET

@@ -42,7 +42,7 @@ INTEL_EXT_INLINE void step(Vec (&sums)[kRows][kVectors], const char* (&rows)[kRo
 template <int kRows, int kVectors, bool kPairs>
 void multiply_tiles(const Tiles& t, Span span, Prefetch& prefetch) {
   const char* ahead = prefetch.address;
-  const int64_t ahead_step = prefetch.per_step;
+  const int64_t ahead_step = prefetch.per_step, step_bytes = t.step_bytes;
   for (int64_t row = span.first; row < span.first + span.count; row += kRows) {
     const char* rows[kRows];
     if (t.rows) {
@@ -55,6 +55,14 @@ void multiply_tiles(const Tiles& t, Span span, Prefetch& prefetch) {
       }
     }
     if (t.finish) prefetch_tile<kRows, kVectors>(*t.finish, row);
+    if (t.accumulate) {
+      INTEL_EXT_UNROLL
+      for (int i = 0; i < kRows; ++i) {
+        INTEL_EXT_UNROLL
+        for (int j = 0; j < kVectors * kLanes; j += kCacheLine / 4)
+          __builtin_prefetch(t.sums + (row + i) * t.sums_stride + j);
+      }
+    }
 
     Vec sums[kRows][kVectors];
     INTEL_EXT_EACH_SUM(sums, sum = Vec{});
@@ -62,13 +70,13 @@ void multiply_tiles(const Tiles& t, Span span, Prefetch& prefetch) {
     const Run* run = t.runs;
     do {
       int64_t at = run->offset;
-      const int64_t end = at + run->steps * kStepBytes;
+      const int64_t end = at + run->steps * step_bytes;
       do {
         __builtin_prefetch(ahead, 0, 2);
         ahead += ahead_step;
         step<kRows, kVectors, kPairs>(sums, rows, at, panel);
         panel += kVectors * kVectorBytes;
-        at += kStepBytes;
+        at += step_bytes;
       } while (at != end);
     } while (++run != t.runs + t.run_count);
 

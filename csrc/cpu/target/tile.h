@@ -79,6 +79,7 @@ struct Tiles {
   int64_t sums_stride;
   bool accumulate;                      // into `sums`, rather than overwriting them
   const QuickFinish* finish = nullptr;  // if given, `sums` are not written
+  int64_t step_bytes = kStepBytes;  // more where the rows lie side by side, as a panel's lanes do
 };
 
 // Moves `prefetch` on by the steps of all the tiles.

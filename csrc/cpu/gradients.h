@@ -1,0 +1,53 @@
+// What the kernels of training compute. Each works on dense [rows, columns] of one dtype, where a
+// column is a channel. Arrays of a float for each channel are padded by kChannelPadding.
+#pragma once
+
+#include "cpu/kernels.h"
+
+namespace intel_ext::cpu {
+
+// Sums down the columns are made for each of `pieces` even runs of rows, and the caller adds those
+// up, so that the result does not depend on which thread took which.
+struct Columns {
+  Dtype dtype;
+  int64_t rows;
+  int64_t columns;
+  int64_t pieces;
+  int64_t stride;  // between two arrays of sums: `columns` and its padding
+};
+
+struct Moments {
+  Columns shape;
+  const void* input;
+  // [piece][2]: the mean, less the input's first row; and the squared distances from that mean.
+  float* sums;
+};
+
+// The gradient through an epilogue. With z = scale * saved + shift and x = input - mean,
+//
+//   d = gradient * factor * activation'(z)
+//   out = d, or terms[0] * d + terms[1] * x + terms[2]
+//   factor_gradient = gradient * activation(z)
+//
+// Every pointer but `gradient` may be null.
+struct TailGradient {
+  Columns shape;
+  const void* gradient;
+  Activation activation = Activation::none;  // a clamp passes what lies strictly inside its bounds
+  float alpha = 0;
+  float beta = 0;
+  const void* saved = nullptr;
+  bool saved_result = false;  // `saved` is activation(z), of a clamp, sigmoid or tanh
+  const float* scale = nullptr;
+  const float* shift = nullptr;
+  const float* slope = nullptr;
+  const void* factor = nullptr;
+  const void* input = nullptr;
+  const float* mean = nullptr;
+  const float* terms[3] = {};
+  void* out = nullptr;
+  void* factor_gradient = nullptr;
+  float* sums = nullptr;  // [piece][3]: of d, of d * x, and of the slope's gradient
+};
+
+}  // namespace intel_ext::cpu

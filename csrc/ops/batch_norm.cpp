@@ -1,0 +1,94 @@
+// intel_ext::batch_norm: BatchNorm with an epilogue's residuals and activation.
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/batch_norm.h>
+#include <torch/library.h>
+
+#include "ops/autograd/functions.h"
+#include "ops/channel_sums.h"
+#include "ops/host.h"
+#include "ops/layout.h"
+#include "ops/twins.h"
+
+namespace intel_ext::ops {
+namespace {
+
+// Stock takes whatever else there is, or says what is wrong with it.
+bool has_kernel(const at::Tensor& input, const Epilogue& e, bool training) {
+  if (!is_plain(input) || !is_dense_channels_last(input)) return false;
+  const int64_t channels = input.size(1);
+  std::optional<at::ScalarType> dtype;
+  for (const OptionalTensor* t : {&e.norm_mean, &e.norm_var, &e.norm_weight, &e.norm_bias}) {
+    if (!given(*t)) continue;
+    if (!dtype) dtype = (*t)->scalar_type();
+    if (!is_plain(**t) || (*t)->sizes() != at::IntArrayRef{channels} ||
+        (*t)->scalar_type() != dtype || (dtype != at::kFloat && dtype != input.scalar_type())) {
+      return false;
+    }
+  }
+  for (const OptionalTensor* t : {&e.before, &e.after}) {
+    if (given(*t) && !(is_plain(**t) && (*t)->scalar_type() == input.scalar_type())) return false;
+  }
+  if (given(e.norm_mean) != given(e.norm_var) || (given(e.slope) && !is_plain(*e.slope)))
+    return false;
+  if (given(e.norm_mean) && (e.norm_mean->requires_grad() || e.norm_var->requires_grad()))
+    return false;
+  return (training ? input.numel() > channels : given(e.norm_mean)) &&
+         residuals_fit(e, input.sym_sizes());
+}
+
+void update(const at::Tensor& running, const ChannelValues& batch, double momentum, double factor) {
+  // As in stock, the version stays, so that an earlier call's backward pass is still allowed.
+  const at::AutoDispatchBelowADInplaceOrView below;
+  ChannelValues values(running.numel(), running, 0);
+  for (int64_t c = 0; c < running.numel(); ++c) {
+    values[c] = (1 - momentum) * values[c] + momentum * factor * batch[c];
+  }
+  running.copy_(values.tensor());
+}
+
+at::Tensor batch_norm(const at::Tensor& input, const OptionalTensor& running_mean,
+                      const OptionalTensor& running_var, const OptionalTensor& weight,
+                      const OptionalTensor& bias, bool training, double momentum, double eps,
+                      const OptionalTensor& before, std::string_view activation,
+                      at::ArrayRef<double> activation_args, const OptionalTensor& slope,
+                      const OptionalTensor& after, std::string_view after_op) {
+  TORCH_CHECK(input.defined() && !input.is_nested() && input.dim() >= 2, kBatchNorm,
+              ": expected a dense input of shape [batch, channels, ...]");
+  Epilogue e = {{}, {}, {}, {}, eps, before, activation, activation_args, slope, after, after_op};
+  check_epilogue(kBatchNorm, e, input.sym_sizes(), input.sym_size(1));
+  std::tie(e.norm_mean, e.norm_var, e.norm_weight, e.norm_bias) =
+      std::tie(running_mean, running_var, weight, bias);
+  if (!has_kernel(input, e, training)) {
+    const at::Tensor y = at::batch_norm(input, weight, bias, running_mean, running_var, training,
+                                        momentum, eps, at::globalContext().userEnabledCuDNN());
+    return finish_tail(kBatchNorm, y, {{}, e, {y.scalar_type(), {}}}, input.dim() - 2);
+  }
+  if (training) {
+    const auto [mean, variance] = batch_statistics(input, input.size(1));
+    if (given(running_mean)) {
+      const double rows = input.numel() / input.size(1);
+      update(*running_mean, mean, momentum, 1);
+      update(*running_var, variance, momentum, rows / (rows - 1));
+    }
+    e.norm_mean = mean.tensor();
+    e.norm_var = variance.tensor();
+  }
+  return tail_with_gradient(input, {kBatchNorm, std::move(e), training});
+}
+
+}  // namespace
+
+// Being made of other ops and autograd nodes, it needs no kernel for autograd, autocast or fakes.
+TORCH_LIBRARY_FRAGMENT(intel_ext, m) {
+  m.def(
+      "batch_norm(Tensor input, Tensor(a!)? running_mean, Tensor(b!)? running_var, "
+      "Tensor? weight=None, Tensor? bias=None, bool training=False, float momentum=0.1, "
+      "float eps=1e-05, Tensor? before=None, str activation=\"none\", float[] activation_args=[], "
+      "Tensor? slope=None, Tensor? after=None, str after_op=\"add\") -> Tensor",
+      {at::Tag::pt2_compliant_tag});
+  m.impl("batch_norm",
+         torch::dispatch(c10::DispatchKey::CompositeImplicitAutograd, TORCH_FN(batch_norm)));
+}
+
+}  // namespace intel_ext::ops

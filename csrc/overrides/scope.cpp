@@ -1,0 +1,92 @@
+// Where the overrides are live: inside a call that asked for them, and in the backward pass of the
+// autograd nodes that such a call made.
+
+#include <ATen/SequenceNumber.h>
+#include <ATen/record_function.h>
+#include <pthread.h>
+#include <torch/csrc/autograd/function.h>
+
+#include <deque>
+#include <mutex>
+
+#include "ops/memory.h"
+#include "overrides/overrides.h"
+
+namespace intel_ext::overrides {
+namespace {
+
+thread_local int live = 0;
+thread_local uint64_t first_node = 0;  // since this thread's stock ops were last taken over
+
+// Autograd numbers each thread's nodes in the order in which they are made.
+struct Nodes {
+  uint64_t thread;
+  uint64_t first;
+  uint64_t end;
+};
+
+// Nodes from before this many calls get stock's kernels.
+constexpr size_t kMostCalls = 1024;
+
+struct History {
+  std::mutex mutex;
+  std::deque<Nodes> calls;  // latest first
+};
+
+History& history() {
+  static History* instance = [] {
+    const auto unlock = [] { history().mutex.unlock(); };
+    pthread_atfork([] { history().mutex.lock(); }, unlock, unlock);
+    return new History;
+  }();
+  return *instance;
+}
+
+void remember(const Nodes& nodes) {
+  const std::lock_guard lock(history().mutex);
+  auto& calls = history().calls;
+  if (!calls.empty() && calls.front().thread == nodes.thread && calls.front().end == nodes.first) {
+    calls.front().end = nodes.end;
+    return;
+  }
+  if (calls.size() == kMostCalls) calls.pop_back();
+  calls.push_front(nodes);
+}
+
+bool is_in_our_backward() {
+  const auto node = torch::autograd::get_current_node();
+  if (!node) return false;
+  const uint64_t thread = node->thread_id(), number = node->sequence_nr();
+  const std::lock_guard lock(history().mutex);
+  for (const Nodes& call : history().calls) {
+    if (call.thread == thread && call.first <= number) return number < call.end;
+  }
+  return false;
+}
+
+ops::PoolUse pool_use() {
+  using enum ops::PoolUse;
+  if (live & kStockOps) return c10::GradMode::is_enabled() ? training : inference;
+  return is_in_our_backward() ? training : none;
+}
+
+}  // namespace
+
+int set_live(int wanted) {
+  if ((wanted ^ live) & kStockOps) {
+    const uint64_t next = at::sequence_number::peek();
+    if (wanted & kStockOps) {
+      first_node = next;
+      ops::pool_stock_results(pool_use);
+    } else if (next > first_node) {
+      remember({at::RecordFunction::currentThreadId(), first_node, next});
+    }
+  }
+  return std::exchange(live, wanted);
+}
+
+bool is_live(Family family) {
+  return (live & family) || (family == kStockOps && is_in_our_backward());
+}
+
+}  // namespace intel_ext::overrides

@@ -1,0 +1,289 @@
+"""The ops' backward passes, against float64."""
+
+import pytest
+import reference
+import torch
+import torch.nn.functional as F
+from blocks import ops_run
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from reference import ACTIVATIONS, DTYPES, assert_close, rms_error
+from strategies import convolution_calls, linear_calls, size, tails, tensor
+
+ops = torch.ops.intel_ext
+FIXED = ("norm_mean", "norm_var")
+POLICY = ("prepack", "channels_last")
+
+
+def leaves(call, dtype=None, frozen=()):
+    """The call, with new leaves that have its tensors' strides."""
+    return {
+        k: v.detach().to(dtype or v.dtype).requires_grad_(k not in (*FIXED, *frozen))
+        if torch.is_tensor(v)
+        else v
+        for k, v in call.items()
+    }
+
+
+def gradients(function, call, upstream=None, **settings):
+    result = function(**call)
+    if upstream is None:
+        upstream = torch.randn(result.shape, generator=torch.Generator().manual_seed(1)).bfloat16()
+    wanted = {k: v for k, v in call.items() if torch.is_tensor(v) and v.requires_grad}
+    found = torch.autograd.grad(result, wanted.values(), upstream.to(result.dtype), **settings)
+    return {"result": result, **dict(zip(wanted, found, strict=True))}
+
+
+def norm_reference(input, training, norm_eps=1e-5, norm_mean=None, norm_var=None, **tail):
+    if training:
+        axes = [0, *range(2, input.dim())]
+        norm_var, norm_mean = torch.var_mean(input, axes, correction=0)
+    statistics = {"norm_mean": norm_mean, "norm_var": norm_var, "norm_eps": norm_eps}
+    return reference.epilogue(input, input.dim() - 2, tail | statistics)
+
+
+def norm(input, training, norm_eps=1e-5, norm_weight=None, norm_bias=None, **tail):
+    running = [None if (t := tail.pop(name, None)) is None else t.clone() for name in FIXED]
+    return ops.batch_norm(input, *running, norm_weight, norm_bias, training, 0.1, norm_eps, **tail)
+
+
+FUNCTIONS = {
+    "linear": (ops.linear, reference.linear),
+    "convolution": (ops.convolution, reference.convolution),
+    "batch_norm": (norm, norm_reference),
+}
+
+
+def near_a_kink(exact, call):
+    """The outputs where rounding may put the activation's input on the other side of a kink."""
+    plain = {k: v for k, v in call.items() if not k.startswith(("activation", "after", "slope"))}
+    z = exact(**plain).detach()
+    kinks = torch.tensor([0, 6, -3, 3, *call.get("activation_args", [])])
+    return ((z[..., None] - kinks).abs() < 0.02 * (1 + z[..., None].abs())).any(-1)
+
+
+def check(op, call, frozen=()):
+    ours, exact = FUNCTIONS[op]
+    plain = {k: v for k, v in call.items() if k not in (*POLICY, "dtype")}
+    for name in ("input", "weight")[: 1 + (op != "batch_norm")]:
+        plain[name] = plain[name].to(call.get("dtype") or plain[name].dtype)
+    plain = leaves(plain, torch.float64, frozen)
+    hidden = near_a_kink(exact, plain)
+    upstream = torch.randn(hidden.shape).bfloat16().half().masked_fill(hidden, 0)
+    actual = gradients(ours, leaves(call, frozen=frozen), upstream)
+    expected = gradients(exact, plain, upstream)
+    dtypes = [call.get("dtype"), *(v.dtype for v in call.values() if torch.is_tensor(v))]
+    low = [torch.finfo(dtype).eps for dtype in dtypes if dtype not in (None, torch.float32)]
+    for name, value in expected.items():
+        # The terms of a sum may cancel, so its error is relative to theirs.
+        terms = (upstream.numel() / value.numel()) ** 0.5
+        scale = max(value.abs().max().item(), terms, 1)
+        assert (actual[name] - value).abs().max() <= (4 * max(low) if low else 2e-5) * scale, name
+
+
+def in_float32(call):
+    call = {k: v.float() if torch.is_tensor(v) else v for k, v in call.items()}
+    return call | {"dtype": None}
+
+
+freezes = st.sampled_from([(), (), ("input",), ("weight",), ("input", "bias", "norm_weight")])
+counts = st.sampled_from([1, 2, 5])
+
+
+@settings(max_examples=80)
+@given(call=linear_calls(), plain=st.booleans(), frozen=freezes, count=counts)
+def test_linear(target, threads, call, plain, frozen, count):
+    threads(count)
+    check("linear", in_float32(call) if plain else call, frozen)
+
+
+@settings(max_examples=120)
+@given(call=convolution_calls(), plain=st.booleans(), frozen=freezes, count=counts)
+def test_convolution(target, threads, call, plain, frozen, count):
+    threads(count)
+    check("convolution", in_float32(call) if plain else call, frozen)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("shape", "kernel", "stride"),
+    [
+        ((3, 5, 51, 47), 1, 1),
+        ((5, 3, 70, 71), 7, 2),
+        ((3, 40, 41, 38), 3, 1),
+        ((9, 70, 7, 9), 3, 1),
+    ],
+)
+def test_long_sums_over_pixels(target, threads, shape, kernel, stride, dtype):
+    threads(3)
+    weight = tensor([50, shape[1], kernel, kernel], dtype=dtype, scale=0.1)
+    geometry = {"stride": [stride], "padding": [kernel // 2]}
+    check(
+        "convolution",
+        {"input": tensor(shape, "channels_last", dtype), "weight": weight, **geometry},
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_large_linear_layers(target, dtype):
+    call = {"input": tensor([259, 515]), "weight": tensor([523, 515], scale=0.05), "dtype": dtype}
+    check("linear", call)
+
+
+@pytest.mark.parametrize("name", ["onednn", "stock"])
+@settings(max_examples=30)
+@given(call=st.one_of(linear_calls(), convolution_calls(axes=(1, 2, 3))), frozen=freezes)
+def test_the_other_routes(route, name, call, frozen):
+    route(name)
+    check("convolution" if "stride" in call else "linear", call, frozen)
+
+
+@pytest.mark.parametrize("frozen", [(), ("input",), ("weight",)])
+def test_transposed_convolution(frozen):
+    call = {"input": tensor([2, 6, 5, 4]), "weight": tensor([6, 4, 3, 3]), "bias": tensor([8])}
+    call.update(stride=[2], padding=[1], output_padding=[1], groups=2, transposed=True)
+    check("convolution", call | {"activation": "gelu"}, frozen)
+
+
+@settings(max_examples=100)
+@given(data=st.data(), dtype=st.sampled_from([torch.float32, *DTYPES]), count=counts)
+def test_batch_norm(target, threads, data, dtype, count):
+    threads(count)
+    torch.manual_seed(0)
+    sides = data.draw(st.lists(size((1, 4), (5, 12)), max_size=3))
+    shape = [data.draw(size((6, 9))), data.draw(size((1, 20), (21, 70))), *sides]
+    tail = data.draw(tails(shape, 1))
+    tail.pop("bias", None)
+    for name, value in tail.items():
+        if torch.is_tensor(value):
+            tail[name] = value.to(dtype if name in ("before", "after") else torch.float32)
+    training = "norm_mean" not in tail or data.draw(st.booleans())
+    input = tensor(shape, data.draw(st.sampled_from(["channels_last"] * 4 + ["sliced"])), dtype)
+    check("batch_norm", {"input": input, "training": training, **tail})
+
+
+@pytest.mark.parametrize("offset", [0, 1e4])
+@pytest.mark.parametrize("shape", [(2, 3), (37, 21, 5), (4, 9, 120, 130)])
+def test_running_statistics_are_stocks_and_the_variance_is_stable(target, shape, offset):
+    x = tensor(shape, "channels_last") + offset
+    ours = [torch.randn(shape[1]), torch.rand(shape[1])]
+    exact = [t.double() for t in ours]
+    assert "aten::batch_norm" not in ops_run(ops.batch_norm, x, *ours, training=True, momentum=0.3)
+    F.batch_norm(x.double(), *exact, training=True, momentum=0.3)
+    for actual, expected in zip(ours, exact, strict=True):
+        assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_derivatives_at_kinks_and_far_out(target, name):
+    args = ACTIVATIONS[name][0]
+    points = [0, 6, -3, 3, 1e-20, -1e-20, 30, -30, 100, -100, 1e4, -1e4, 3.4, 3.6, *args]
+    x = torch.tensor(points).repeat(32, 1).T.contiguous()
+    call = {"input": x, "weight": torch.eye(32), "activation": name, "activation_args": args}
+    if name == "prelu":
+        call["slope"] = torch.randn(32)
+    actual = gradients(ops.linear, leaves(call))["input"]
+    assert_close(actual, gradients(reference.linear, leaves(call, torch.float64))["input"])
+
+
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+@pytest.mark.parametrize("op", FUNCTIONS)
+def test_a_gradient_that_is_not_finite_stays_so(op, value):
+    call = small_call(op, "silu", "before")
+    upstream = torch.randn(call["before"].shape)
+    upstream[(1,) * upstream.dim()] = value
+    actual, stock = (gradients(f, leaves(call), upstream) for f in FUNCTIONS[op])
+    for name, expected in stock.items():
+        assert not (actual[name].isfinite() & ~expected.isfinite()).any(), name
+
+
+def small_call(op, activation, *extras):
+    layout = "channels_last"
+    shape = [6, 3] if op == "linear" else [2, 3, 4, 3]
+    call = {"input": tensor(shape, layout), "activation": activation}
+    call["activation_args"] = ACTIVATIONS[activation][0]
+    if op == "batch_norm":
+        call.update(training=True, norm_weight=tensor([3]), norm_bias=tensor([3]))
+    else:
+        call.update(weight=tensor([3, 3] + [3, 3] * (op != "linear"), scale=0.4), bias=tensor([3]))
+    if op == "convolution":
+        call["padding"] = [1]
+    if activation == "prelu":
+        call["slope"] = tensor([3])
+    if "norm" in extras:
+        call.update(norm_mean=tensor([3]), norm_var=torch.rand(3) + 0.5, norm_eps=1e-3)
+        call.update(norm_weight=tensor([3]), norm_bias=tensor([3]))
+    call.update({name: tensor(shape, layout) for name in ("before", "after") if name in extras})
+    return call | {"after_op": "mul"} if "mul" in extras else call
+
+
+TAILS = [(), ("before",), ("after",), ("norm", "before"), ("norm", "before", "after", "mul")]
+
+
+@pytest.mark.parametrize("extras", TAILS)
+@pytest.mark.parametrize("op", FUNCTIONS)
+def test_second_derivatives(op, extras):
+    def penalty_gradients(function, call):
+        first = gradients(lambda **c: function(**c).square(), call, create_graph=True)
+        penalty = sum(g.square().sum() for g in first.values())
+        wanted = [v for v in call.values() if torch.is_tensor(v) and v.requires_grad]
+        return torch.cat([g.flatten() for g in torch.autograd.grad(penalty, wanted)])
+
+    # Stock has no second derivative for hardsigmoid.
+    for name in [name for name in ACTIVATIONS if name != "hardsigmoid"]:
+        call = small_call(op, name, *extras)
+        assert_close(
+            penalty_gradients(FUNCTIONS[op][0], leaves(call)),
+            penalty_gradients(FUNCTIONS[op][1], leaves(call, torch.float64)),
+        )
+
+
+@pytest.mark.parametrize("op", FUNCTIONS)
+def test_gradcheck_and_gradgradcheck(op):
+    call = leaves(small_call(op, "silu", "norm", "before", "after", "mul"), torch.float64)
+    names = [k for k, v in call.items() if torch.is_tensor(v) and v.requires_grad]
+
+    def function(*values):
+        return FUNCTIONS[op][0](**call | dict(zip(names, values, strict=True)))
+
+    values = [call[name] for name in names]
+    assert torch.autograd.gradcheck(function, values, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(function, values, fast_mode=True)
+
+
+@pytest.mark.parametrize("extras", TAILS)
+@pytest.mark.parametrize("op", FUNCTIONS)
+def test_batched_gradients(op, extras):
+    call = small_call(op, "gelu", *extras)
+    upstream = torch.randn(3, *call["input"].shape)
+    actual = gradients(FUNCTIONS[op][0], leaves(call), upstream, is_grads_batched=True)
+    exact = gradients(
+        FUNCTIONS[op][1], leaves(call, torch.float64), upstream, is_grads_batched=True
+    )
+    for name, value in exact.items():
+        assert rms_error(actual[name], value) < 2e-5, name
+
+
+@pytest.mark.parametrize("gradient", [False, True])
+@pytest.mark.parametrize("training", [False, True])
+def test_batch_norm_passes_opcheck(training, gradient):
+    x, before = (tensor([3, 4, 5, 2], "channels_last").requires_grad_(gradient) for _ in range(2))
+    statistics = torch.zeros(4), torch.ones(4), torch.randn(4, requires_grad=gradient)
+    keywords = {"training": training, "before": before, "activation": "relu"}
+    torch.library.opcheck(ops.batch_norm.default, (x, *statistics), keywords)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"input": torch.randn(4)}, "expected a dense input"),
+        ({"activation": "swish"}, "expected an activation among"),
+        ({"before": torch.randn(7)}, "to broadcast"),
+        ({"weight": torch.randn(5)}, "weight should contain 4 elements"),
+        ({"training": False}, "running_mean must be defined"),
+    ],
+)
+def test_batch_norm_names_a_bad_argument(changes, message):
+    call = {"input": torch.randn(3, 4), "running_mean": None, "running_var": None, "training": True}
+    with pytest.raises((RuntimeError, ValueError), match=message):
+        ops.batch_norm(**call | changes)
