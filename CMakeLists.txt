@@ -32,7 +32,7 @@ if(CMAKE_INSTALL_PREFIX_INITIALIZED_TO_DEFAULT)
 endif()
 add_subdirectory(csrc/cpu)
 
-file(GLOB op_sources CONFIGURE_DEPENDS csrc/ops/*.cpp csrc/ops/autograd/*.cpp
+file(GLOB op_sources CONFIGURE_DEPENDS csrc/ops/*.cpp csrc/ops/*/*.cpp
      csrc/overrides/*.cpp csrc/replay/*.cpp csrc/jit/*.cpp csrc/api.cpp)
 add_library(intel_ext_pt_cpu SHARED ${op_sources})
 set_target_properties(intel_ext_pt_cpu PROPERTIES OUTPUT_NAME intel-ext-pt-cpu)
@@ -60,7 +60,9 @@ install(DIRECTORY csrc/include/ DESTINATION include)
 if(INTEL_EXT_PYTHON)
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
   file(GLOB python_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
-  Python_add_library(_C MODULE WITH_SOABI ${python_sources})
+  Python_add_library(_C MODULE WITH_SOABI ${python_sources} csrc/cuda/simulation.cpp)
+  set_source_files_properties(csrc/cuda/simulation.cpp PROPERTIES
+    SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS "-ffp-contract=off;-fno-strict-aliasing")
   # pybind11 is the copy among torch's headers: the two must agree on its ABI.
   target_link_libraries(_C PRIVATE intel_ext_pt_cpu "${INTEL_EXT_TORCH_DIR}/lib/libtorch_python.so")
   target_precompile_headers(_C PRIVATE csrc/python/bindings.h)

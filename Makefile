@@ -5,9 +5,9 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 export INTEL_EXT_DEVELOP := 1
 
-CXX_FILES = $(shell find benchmarks csrc examples tests -name '*.cpp' -o -name '*.h')
+CXX_FILES = $(shell find benchmarks csrc examples tests -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: build demo test bench docs lint format clean
+.PHONY: build demo test test-gpu bench bench-gpu build-gpu docs lint format clean
 
 build: .venv/installed
 	$(BIN)/python setup.py --quiet build_ext --inplace
@@ -23,8 +23,19 @@ bench: build
 	$(BIN)/pip install --quiet -r benchmarks/requirements.txt
 	$(BIN)/python benchmarks/race.py
 
+# These three use the torch that $(PYTHON) already has, and no network.
+build-gpu:
+	INTEL_EXT_CUDA=1 $(PYTHON) setup.py --quiet build_ext --inplace
+
+test-gpu: build-gpu
+	$(PYTHON) -m pytest --noconftest tests/test_devices.py $(PYTEST_ARGS)
+
+bench-gpu: build-gpu
+	PYTHONPATH=. $(PYTHON) benchmarks/gpu.py
+
 docs: build
 	$(BIN)/python docs/make_aten_table.py > docs/aten-ops.md
+	$(BIN)/python docs/make_op_table.py > docs/op-table.md
 
 lint: .venv/requirements
 	$(BIN)/ruff check .

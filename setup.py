@@ -5,6 +5,7 @@ Torch is not a build requirement: pip would download another one to build agains
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
-OLDEST_TORCH = (2, 13)
+OLDEST_TORCH = (2, 11)
 
 # Importing torch would take seconds, and version.py needs nothing else.
 FIND_TORCH = """
@@ -59,6 +60,63 @@ def check_compiler() -> None:
         )
 
 
+def cmake(source: Path, tree: Path, settings: dict[str, object], package: Path) -> None:
+    # A compiler that reads torch's headers takes about 1 GB.
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    jobs = os.environ.get("MAX_JOBS") or max(1, min(len(os.sched_getaffinity(0)), memory >> 30))
+    for arguments in (
+        ["-S", source, "-B", tree, "-G", "Ninja", *(f"-D{k}={v}" for k, v in settings.items())],
+        ["--build", tree, "--parallel", str(jobs)],
+        ["--install", tree, "--prefix", package],
+    ):
+        subprocess.run(["cmake", *arguments], check=True)
+
+
+def cuda_architectures(listed: str) -> str:
+    """From torch's spelling, such as "8.0 9.0+PTX", to CMake's."""
+    names = []
+    for entry in re.split(r"[;,\s]+", listed.strip()):
+        if not (found := re.fullmatch(r"(\d+)\.(\d[af]?)(\+PTX)?", entry)):
+            raise ValueError(
+                f"TORCH_CUDA_ARCH_LIST has '{entry}', which is not like 9.0 or 9.0+PTX"
+            )
+        names.append(found[1] + found[2] + ("" if found[3] else "-real"))
+    return ";".join(names)
+
+
+def build_cuda(tree: Path, settings: dict[str, object], package: Path) -> str | None:
+    """Returns why there is no CUDA library, if there is none."""
+    wanted = os.environ.get("INTEL_EXT_CUDA", "")
+    if wanted not in ("", "0", "1"):
+        raise stop(f"INTEL_EXT_CUDA must be 0 or 1, but is '{wanted}'.")
+    home = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
+    nvcc = shutil.which(os.environ.get("CUDACXX", home / "bin/nvcc")) or shutil.which("nvcc")
+    if wanted == "0":
+        reason = "INTEL_EXT_CUDA was 0"
+    elif not Path(str(settings["INTEL_EXT_TORCH_DIR"]), "lib/libc10_cuda.so").exists():
+        reason = "this torch has no CUDA"
+    elif nvcc is None:
+        reason = "no nvcc was found"
+    else:
+        try:
+            listed = os.environ.get("TORCH_CUDA_ARCH_LIST") or "8.0 9.0+PTX"
+            own = {
+                "CMAKE_CUDA_COMPILER": nvcc,
+                "CMAKE_CUDA_ARCHITECTURES": cuda_architectures(listed),
+                "INTEL_EXT_CORE": package / "lib/libintel-ext-pt-cpu.so",
+            }
+            return cmake(ROOT / "csrc/cuda", tree, settings | own, package)
+        except ValueError as error:
+            reason = str(error)
+        except subprocess.CalledProcessError:
+            reason = "their build failed"
+    if wanted == "1":
+        raise stop(f"INTEL_EXT_CUDA is 1, but the CUDA kernels cannot be built: {reason}.")
+    (package / "lib/libintel-ext-pt-cuda.so").unlink(missing_ok=True)
+    print(f"intel-ext: GPU models will run on stock ops: {reason}.", file=sys.stderr)
+    return f"not built: {reason}"
+
+
 class CMakeBuild(build_ext):
     def run(self) -> None:
         check_compiler()
@@ -69,22 +127,14 @@ class CMakeBuild(build_ext):
         tree = ROOT / "build" / "develop" if develop else Path(self.build_temp).resolve() / "cmake"
         if not develop:
             shutil.rmtree(tree, ignore_errors=True)
-        settings = {
+        settings: dict[str, object] = {
             "INTEL_EXT_TORCH_DIR": torch_folder,
-            "INTEL_EXT_PYTHON": "ON",
             "INTEL_EXT_DEVELOP": "ON" if develop else "OFF",
-            "Python_EXECUTABLE": sys.executable,
         }
-        # A compiler that reads torch's headers takes about 1 GB.
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        jobs = os.environ.get("MAX_JOBS") or max(1, min(len(os.sched_getaffinity(0)), memory >> 30))
-        for arguments in (
-            ["-S", ROOT, "-B", tree, "-G", "Ninja", *(f"-D{k}={v}" for k, v in settings.items())],
-            ["--build", tree, "--parallel", str(jobs)],
-            ["--install", tree, "--prefix", package],
-        ):
-            subprocess.run(["cmake", *arguments], check=True)
-        (package / "_build_info.py").write_text(f"TORCH = {torch_version!r}\n")
+        python = {"INTEL_EXT_PYTHON": "ON", "Python_EXECUTABLE": sys.executable}
+        cmake(ROOT, tree, settings | python, package)
+        no_cuda = build_cuda(tree / "cuda", settings, package)
+        (package / "_build_info.py").write_text(f"TORCH = {torch_version!r}\nCUDA = {no_cuda!r}\n")
 
 
 if not sys.platform.startswith("linux"):

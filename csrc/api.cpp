@@ -2,6 +2,8 @@
 
 #include "intel_ext/api.h"
 
+#include <ATen/core/dispatch/Dispatcher.h>
+
 #include "ops/calls.h"
 
 namespace intel_ext {
@@ -19,7 +21,21 @@ ops::Layer layer_of(const at::Tensor& input, const at::Tensor& weight, const at:
           {dtype, {}}};
 }
 
+at::Tensor call(const char* name, torch::jit::Stack arguments) {
+  c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(arguments);
+  return arguments.back().toTensor();
+}
+
 }  // namespace
+
+at::Tensor roi_align(const at::Tensor& input, const at::Tensor& rois, double scale, int64_t height,
+                     int64_t width, int64_t ratio, bool aligned) {
+  return call("intel_ext::roi_align", {input, rois, scale, height, width, ratio, aligned});
+}
+
+at::Tensor nms(const at::Tensor& boxes, const at::Tensor& scores, double iou_threshold) {
+  return call("intel_ext::nms", {boxes, scores, iou_threshold});
+}
 
 at::Tensor linear(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
                   const Epilogue& epilogue, std::optional<at::ScalarType> dtype) {

@@ -9,15 +9,21 @@ from PIL import Image
 from torch import Tensor, nn
 
 
-def load(description: str | None) -> tuple[nn.Module, Tensor]:
-    """The timm model named on the command line, and a cat (Stefan van der Walt, CC0) for it."""
+def load(description: str | None) -> tuple[nn.Module, Tensor, list[torch.dtype]]:
+    """The timm model asked for, a cat (Stefan van der Walt, CC0) for it, and the dtypes."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--model", default="resnet50.a1_in1k", help="a timm name")
     parser.add_argument("--random-weights", action="store_true", help="download nothing")
+    parser.add_argument("--device", default="cpu", help="cpu, cuda or xpu")
+    dtypes = ["float32", "bfloat16", "float16"]
+    parser.add_argument("--dtype", nargs="+", choices=dtypes, default=dtypes)
     options = parser.parse_args()
+    if not torch.get_device_module(options.device).is_available():
+        parser.error(f"the device '{options.device}' is not available on this machine")
     torch.manual_seed(0)
     model = timm.create_model(options.model, pretrained=not options.random_weights).eval()
-    return model, prepare(model)
+    dtypes = [getattr(torch, name) for name in options.dtype]
+    return model.to(options.device), prepare(model).to(options.device), dtypes
 
 
 def prepare(model: nn.Module) -> Tensor:

@@ -5,7 +5,7 @@ import torch
 
 import intel_ext
 
-model, image = photograph.load(__doc__)
+model, image, _ = photograph.load(__doc__)
 
 with torch.no_grad():
     photograph.show("stock", model(image))

@@ -9,7 +9,7 @@ import torch
 
 import intel_ext
 
-model, image = photograph.load(__doc__)
+model, image, _ = photograph.load(__doc__)
 optimized = intel_ext.optimize(model)
 
 with torch.no_grad(), tempfile.TemporaryDirectory() as folder:

@@ -1,4 +1,4 @@
-"""Optimize, trace, freeze, save and load, in fp32 and in bf16."""
+"""Optimize, trace, freeze, save and load, in each dtype."""
 
 import tempfile
 from pathlib import Path
@@ -8,14 +8,14 @@ import torch
 
 import intel_ext
 
-model, image = photograph.load(__doc__)
+model, image, dtypes = photograph.load(__doc__)
 
 with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
     photograph.show("stock", model(image))
 
-    for dtype in (torch.float32, torch.bfloat16):
+    for dtype in dtypes:
         optimized = intel_ext.optimize(model, dtype=dtype)
-        with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
+        with intel_ext.autocast(image.device, dtype):
             traced = torch.jit.trace(optimized, (image,), check_trace=False, strict=False)
             torch.jit.freeze(traced).save(Path(folder, "model.pt"))
         photograph.show(f"frozen, {dtype}", torch.jit.load(Path(folder, "model.pt"))(image))

@@ -27,6 +27,7 @@ def images(options: argparse.Namespace) -> Dataset:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
+    parser.add_argument("--device", default="cpu", help="cpu, cuda or xpu")
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--size", type=int, default=224, help="of an image's side")
@@ -42,17 +43,20 @@ def main() -> None:
     parser.add_argument("--checkpoint", type=Path, default="checkpoint.pt")
     options = parser.parse_args()
     dtype = getattr(torch, options.dtype)
+    if not torch.get_device_module(options.device).is_available():
+        parser.error(f"the device '{options.device}' is not available on this machine")
+    device = torch.device(options.device)
     loader = DataLoader(images(options), options.batch, shuffle=True)
 
-    model = torchvision.models.resnet50(num_classes=10)
+    model = torchvision.models.resnet50(num_classes=10).to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.001, momentum=0.9)
     model, optimizer = intel_ext.optimize(model, optimizer, dtype)
-    scaler = torch.amp.GradScaler("cpu", enabled=dtype == torch.float16)
+    scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
 
     for epoch in range(options.epochs):
         for x, labels in (progress := tqdm(loader, f"epoch {epoch + 1}")):
             optimizer.zero_grad()
-            loss = F.cross_entropy(model(x), labels)
+            loss = F.cross_entropy(model(x.to(device)), labels.to(device))
             scaler.scale(loss).backward()
             scaler.step(optimizer)
             scaler.update()

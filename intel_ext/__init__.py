@@ -3,7 +3,7 @@
     import intel_ext
     model = intel_ext.optimize(model)
 
-The names in `__all__` and in `intel_ext.nn` are public. Every other module is private.
+The names in `__all__`, here and in `nn` and `ops`, are public. Every other module is private.
 """
 
 from pathlib import Path as _Path
@@ -11,11 +11,14 @@ from pathlib import Path as _Path
 from . import (
     _native,  # noqa: F401  (first: it checks torch's version before loading C++)
     nn,
+    ops,
 )
 from ._version import __version__
+from .amp import autocast
 from .explain import explain
 from .optimize import optimize, restore
 from .report import Report
+from .scopes import enable_overrides, overrides
 from .torchscript import enable_onednn_fusion
 
 # For CMAKE_PREFIX_PATH, so that `find_package(intel_ext_pt_cpu)` finds the library in this package.
@@ -24,10 +27,14 @@ cmake_prefix_path = str(_Path(__file__).parent / "share" / "cmake")
 __all__ = [
     "Report",
     "__version__",
+    "autocast",
     "cmake_prefix_path",
     "enable_onednn_fusion",
+    "enable_overrides",
     "explain",
     "nn",
+    "ops",
     "optimize",
+    "overrides",
     "restore",
 ]

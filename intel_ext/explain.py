@@ -23,7 +23,16 @@ _TAILS: tuple[type, ...] = (
     nn.modules.batchnorm._BatchNorm,
     *(t for t in _ACTIVATIONS if issubclass(t, nn.Module)),
 )
-_OVERRIDDEN = (nn.LayerNorm, nn.MaxPool2d, nn.AdaptiveAvgPool2d, nn.MultiheadAttention, nn.LSTM)
+_OVERRIDDEN = (
+    nn.LayerNorm,
+    nn.MaxPool2d,
+    nn.AdaptiveAvgPool2d,
+    nn.MultiheadAttention,
+    nn.LSTM,
+    nn.AvgPool2d,
+    nn.GroupNorm,
+    nn.Softmax,
+)
 _DO_NOTHING_IN_EVAL = (nn.Identity, nn.modules.dropout._DropoutNd)
 
 

@@ -11,7 +11,8 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 @pytest.mark.parametrize(
-    ("script", "ways"), [("torchscript.py", 4), ("torch_compile.py", 3), ("torch_export.py", 3)]
+    ("script", "ways"),
+    [("inference.py", 4), ("torchscript.py", 5), ("torch_compile.py", 3), ("torch_export.py", 3)],
 )
 def test_every_way_to_deploy_gives_the_same_class(script, ways):
     result = run(EXAMPLES / script, "--model", "resnet10t", "--random-weights")
@@ -32,3 +33,10 @@ def test_training_saves_a_checkpoint_that_stock_loads(dtype, tmp_path):
     torch.optim.SGD(model.parameters()).load_state_dict(saved["optimizer"])
     assert model.bn1.num_batches_tracked == 2
     assert all(p.isfinite().all() for p in model.parameters())
+
+
+def test_dlrm_learns():
+    result = run(EXAMPLES / "dlrm.py")
+    assert result.returncode == 0, result.stderr
+    losses = [float(line.split()[-1]) for line in result.stdout.splitlines()]
+    assert losses[-1] < 0.3 * losses[0]

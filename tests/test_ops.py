@@ -1,8 +1,11 @@
 """The ops as citizens of the dispatcher: fake tensors, autograd, autocast and bad arguments."""
 
+from pathlib import Path
+
 import pytest
 import reference
 import torch
+from processes import run
 from reference import ACTIVATIONS, assert_close
 
 ops = torch.ops.intel_ext
@@ -210,3 +213,14 @@ def test_bad_geometry_is_named(changes, message):
     call = {"input": torch.ones(2, 3, 5, 5), "weight": torch.ones(4, 3, 3, 3)}
     with pytest.raises(RuntimeError, match=message):
         ops.convolution(**(call | changes))
+
+
+def test_the_table_of_ops_is_current():
+    docs = Path(__file__).parents[1] / "docs"
+    assert run(docs / "make_op_table.py").stdout == (docs / "op-table.md").read_text()
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_add_norm_passes_opcheck(gradients):
+    tensors = [torch.randn(shape, requires_grad=gradients) for shape in ((3, 8), (3, 8), 8, 8)]
+    torch.library.opcheck(ops.add_norm.default, tensors)

@@ -272,3 +272,51 @@ def test_dropout_draws_what_stock_draws(target, count, earlier, dtype):
         return F.dropout(x, 0.1), *masks, torch.get_rng_state(), torch.rand(5)
 
     assert all(map(torch.equal, live(run), run()))
+
+
+@settings(max_examples=60)
+@given(data=st.data(), dtype=dtypes)
+def test_softmax_and_group_norm(target, data, dtype):
+    torch.manual_seed(0)
+    groups, each = data.draw(size((1, 4))), data.draw(size((1, 5)))
+    x = tensor([2, groups * each, data.draw(size((1, 9))), data.draw(size((1, 90)))], dtype=dtype)
+    check(torch.softmax, x * 4, -1)
+    parameters = torch.randn(2, groups * each).to(dtype)[: data.draw(size((0, 2)))]
+    check(F.group_norm, x + 3, groups, *parameters)
+
+
+def test_softmax_of_what_is_not_finite(target):
+    x = torch.randn(4, 37)
+    x[0, 36], x[1, 3], x[2], x[3, :20] = torch.nan, torch.inf, -torch.inf, -torch.inf
+    torch.testing.assert_close(live(torch.softmax, x, 1), x.softmax(1), equal_nan=True)
+
+
+@settings(max_examples=80)
+@given(data=st.data(), dtype=dtypes, flags=st.lists(st.booleans(), min_size=2, max_size=2))
+def test_average_pooling_and_sums(target, data, dtype, flags):
+    torch.manual_seed(0)
+    shape = [2, data.draw(size((2, 70))), *(data.draw(size((4, 12))) for _ in range(2))]
+    x = tensor(shape, data.draw(st.sampled_from(["contiguous", "channels_last"])), dtype)
+    kernel, stride = ([data.draw(size((1, 4))) for _ in range(2)] for _ in range(2))
+    padding = [data.draw(size((0, k // 2))) for k in kernel]
+    check(F.avg_pool2d, x, kernel, stride, padding, *flags, data.draw(st.sampled_from([None, 3])))
+    check(ops.max_pool2d, x, kernel, stride, padding, 1, flags[0])
+    check(torch.sum, x, (2, 3), flags[1])
+
+
+def test_they_are_live_in_a_block_or_a_process_on_request():
+    def is_live():
+        return not torch.equal(x @ x, stock)
+
+    x = torch.randn(700, 700)
+    stock = x @ x
+    with ThreadPoolExecutor(1) as other:
+        with intel_ext.overrides():
+            assert is_live() and not other.submit(is_live).result()
+        assert not is_live()
+        intel_ext.enable_overrides(True)
+        try:
+            assert is_live() and other.submit(is_live).result()
+        finally:
+            intel_ext.enable_overrides(False)
+        assert not is_live()

@@ -183,6 +183,9 @@ struct Pooling {
   Axis height;
   Axis width;
   const void* factors = nullptr;  // for `gate`: [batch, channel]
+  // Of a sum. If it is 0, that is the window's size, with its padding if that `counts`.
+  int64_t divisor = 0;
+  bool padding_counts = false;
 };
 
 // Dense rows. `weight` and `bias` may be null.

@@ -8,6 +8,15 @@ namespace intel_ext::cpu {
 // gradients.h
 struct Moments;
 struct TailGradient;
+// detection.h
+struct Regions;
+struct Suppression;
+// embedding.h
+struct Bags;
+struct Interaction;
+// normalization.h
+struct GroupNorm;
+struct Softmax;
 // random.h
 struct Twister;
 // recurrence.h
@@ -26,7 +35,7 @@ struct Kernels {
   // Returns whether every result is finite.
   bool (*attention)(const Attention&, const Threads&);
   void (*max_pool)(const Pooling&, const Threads&);
-  // Over each whole image.
+  // Over each whole image. A `divisor` stands for the number of pixels.
   void (*mean_pool)(const Pooling&, const Threads&);
   // Multiplies each image by its own factor for each channel.
   void (*gate)(const Pooling&, const Threads&);
@@ -47,6 +56,19 @@ struct Kernels {
   // Goes on with the generator where it stands, and moves it on.
   void (*bernoulli)(Twister&, double probability, const MutableRows& out, int64_t count);
   void (*lstm_step)(const LstmStep&, const Threads&);
+  void (*roi_align)(const Regions&, const Threads&);
+  // Writes `image` from `pooled`, which holds a gradient.
+  void (*roi_align_backward)(const Regions&, const Threads&);
+  // Returns how many boxes are kept.
+  int64_t (*nms)(const Suppression&, const Threads&);
+  // Both take several tables at once.
+  void (*sum_bags)(const Bags*, int64_t tables, const Threads&);
+  // Adds `factor` times each bag's row of `pooled` to the table's rows in that bag.
+  void (*spread_bags)(const Bags*, int64_t tables, float factor, const Threads&);
+  void (*interaction)(const Interaction&, const Threads&);
+  void (*average_pool)(const Pooling&, const Threads&);
+  void (*softmax)(const Softmax&, const Threads&);
+  void (*group_norm)(const GroupNorm&, const Threads&);
 };
 
 }  // namespace intel_ext::cpu

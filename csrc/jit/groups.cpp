@@ -51,8 +51,7 @@ class Chain {
     if (!weight || !weight->isTensor()) return false;
     weight_ = weight->toTensor();
     is_linear_ = aten_name(head) == "linear";
-    if (!weight_.is_cpu() || weight_.layout() != at::kStrided ||
-        !ops::has_kernels(weight_.scalar_type()) ||
+    if (weight_.layout() != at::kStrided || !ops::has_kernels(weight_.scalar_type()) ||
         (is_linear_ ? weight_.dim() != 2 : weight_.dim() < 3)) {
       return false;
     }

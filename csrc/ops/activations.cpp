@@ -12,6 +12,9 @@
 #include <ATen/ops/silu.h>
 #include <ATen/ops/softplus.h>
 
+#include <torch/headeronly/version.h>
+
+#include <cmath>
 #include <limits>
 
 namespace intel_ext::ops {
@@ -50,6 +53,19 @@ const Activation kActivations[] = {
 };
 
 }  // namespace
+
+std::pair<float, float> Activation::for_gradient(const ActivationArgs& args) const {
+  float alpha = args[0], beta = args[1];
+  if (kernel == cpu::Activation::clamp) {
+    // Up to torch 2.13, `clamp` passes the gradient at its bounds, unlike the others.
+    if (name == "clamp" && TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 14) {
+      alpha = std::nextafter(alpha, -INFINITY);
+      beta = std::nextafter(beta, INFINITY);
+    }
+    for (float* bound : {&alpha, &beta}) *bound = std::isinf(*bound) ? NAN : *bound;
+  }
+  return {alpha, beta};
+}
 
 at::ArrayRef<Activation> activations() { return kActivations; }
 

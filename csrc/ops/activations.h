@@ -21,6 +21,9 @@ struct Activation {
   // Whether stock keeps its result, rather than its input, for the backward pass.
   bool saves_result() const { return name == "relu" || name == "sigmoid" || name == "tanh"; }
 
+  // Alpha and beta for a kernel of the gradient, where a clamp passes what is strictly inside them.
+  std::pair<float, float> for_gradient(const ActivationArgs& args) const;
+
   ActivationArgs with(at::ArrayRef<double> given) const {
     ActivationArgs args = defaults;
     std::copy(given.begin(), given.end(), args.begin());

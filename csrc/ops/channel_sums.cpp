@@ -1,9 +1,5 @@
 #include "ops/channel_sums.h"
 
-#include <torch/headeronly/version.h>
-
-#include <cmath>
-
 #include "cpu/table.h"
 #include "ops/host.h"
 #include "ops/layout.h"
@@ -80,15 +76,7 @@ Statistics batch_statistics(const at::Tensor& input, int64_t channels) {
 
 cpu::TailGradient gradient_pass(const at::Tensor& gradient, int64_t channels,
                                 const Activation& activation, const ActivationArgs& args) {
-  float alpha = args[0], beta = args[1];
-  if (activation.kernel == cpu::Activation::clamp) {
-    // Up to torch 2.13, `clamp` passes the gradient at its bounds, unlike the others.
-    if (activation.name == "clamp" && TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 14) {
-      alpha = std::nextafter(alpha, -INFINITY);
-      beta = std::nextafter(beta, INFINITY);
-    }
-    for (float* bound : {&alpha, &beta}) *bound = std::isinf(*bound) ? NAN : *bound;
-  }
+  const auto [alpha, beta] = activation.for_gradient(args);
   return {columns_of(gradient, channels), gradient.const_data_ptr(), activation.kernel, alpha,
           beta};
 }

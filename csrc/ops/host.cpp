@@ -4,6 +4,8 @@
 #include <ATen/Parallel.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 
+#include <sys/sysinfo.h>
+
 #include "ops/steps.h"
 
 #if AT_PARALLEL_OPENMP && !defined(_OPENMP)
@@ -32,13 +34,25 @@ const cpu::Kernels& unrecorded_kernels() {
   return kernels();
 }
 
-bool is_plain(const at::Tensor& t) {
-  return t.defined() && t.is_cpu() && !at::isTensorSubclassLike(t) && t.layout() == at::kStrided &&
+bool is_ordinary(const at::Tensor& t) {
+  return t.defined() && !at::isTensorSubclassLike(t) && t.layout() == at::kStrided &&
          !t.is_nested() && has_kernels(t.scalar_type()) && !t.is_neg() && !t._is_zerotensor() &&
          t.numel() > 0 && is_within_storage(t) && !t._fw_grad(0).defined() &&
          !c10::impl::tls_is_dispatch_key_included(
              c10::DispatchKey::FuncTorchDynamicLayerFrontMode) &&
          !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerBackMode);
+}
+
+void check_size(const char* op, at::IntArrayRef sizes, at::ScalarType dtype) {
+  static const double memory = [] {
+    struct sysinfo facts = {};
+    sysinfo(&facts);
+    return (double(facts.totalram) + facts.totalswap) * facts.mem_unit;
+  }();
+  double bytes = c10::elementSize(dtype);
+  for (const int64_t size : sizes) bytes *= size;
+  TORCH_CHECK_WITH(OutOfMemoryError, bytes <= memory, op, ": a result of shape ", sizes,
+                   " would take ", bytes / 1e9, " GB, which is more memory than this machine has");
 }
 
 bool has_kernels(const char* op, const Layer& layer) {

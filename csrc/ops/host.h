@@ -19,9 +19,13 @@ const cpu::Kernels& unrecorded_kernels();
 
 INTEL_EXT_API bool is_within_storage(const at::Tensor& tensor);
 
-// Whether it is an ordinary dense CPU tensor with elements, in a dtype that has kernels, and with
-// no transform, mode or forward-mode gradient that needs to see stock ops.
-bool is_plain(const at::Tensor& tensor);
+// Whether it is a dense tensor with elements, in a dtype that has kernels, and with no transform,
+// mode or forward-mode gradient that needs to see stock ops.
+bool is_ordinary(const at::Tensor& tensor);
+inline bool is_plain(const at::Tensor& tensor) { return is_ordinary(tensor) && tensor.is_cpu(); }
+
+// Throws, in the name of `op`, unless a result of this shape could be allocated at all.
+void check_size(const char* op, at::IntArrayRef sizes, at::ScalarType dtype);
 
 // Whether the kernels can take every tensor and dtype of this layer. Throws if a tensor reaches
 // past the end of its storage.

@@ -52,11 +52,24 @@ bool computes_natively(at::ScalarType dtype) {
   return dtype == at::kFloat || (dtype == at::kBFloat16 && bf16) || (dtype == at::kHalf && fp16);
 }
 
+at::Tensor fused_linear(const at::Tensor& rows, const at::Tensor& weight,
+                        const OptionalTensor& bias, const Activation& a) {
+  return call("mkldnn::_linear_pointwise", {rows, weight, bias, a.name, no_scalars(), a.algorithm})
+      .toTensor();
+}
+
+at::Tensor fused_convolution(const at::Tensor& input, const at::Tensor& weight,
+                             const OptionalTensor& bias, int64_t groups, const ConvolutionShape& s,
+                             const Activation& a) {
+  const at::IntArrayRef padding = s.leading, stride = s.stride, dilation = s.dilation;
+  return call("mkldnn::_convolution_pointwise", {input, weight, bias, padding, stride, dilation,
+                                                 groups, a.name, no_scalars(), a.algorithm})
+      .toTensor();
+}
+
 at::Tensor linear(const Layer& layer, const at::Tensor& rows) {
   const at::Tensor weight = reordered(layer, 1, "mkldnn::_reorder_linear_weight", {rows.size(0)});
-  return call("mkldnn::_linear_pointwise",
-              {rows.to(layer.compute_dtype()), weight, {}, "none", no_scalars(), {}})
-      .toTensor();
+  return fused_linear(rows.to(layer.compute_dtype()), weight, {}, {"none", ""});
 }
 
 at::Tensor convolution(const Layer& layer, const at::Tensor& input, int64_t groups,
@@ -64,17 +77,7 @@ at::Tensor convolution(const Layer& layer, const at::Tensor& input, int64_t grou
   const at::IntArrayRef padding = s.leading, stride = s.stride, dilation = s.dilation;
   const at::Tensor weight = reordered(layer, groups, "mkldnn::_reorder_convolution_weight",
                                       {padding, stride, dilation, groups, input.sizes()});
-  return call("mkldnn::_convolution_pointwise", {input.to(layer.compute_dtype()),
-                                                 weight,
-                                                 {},
-                                                 padding,
-                                                 stride,
-                                                 dilation,
-                                                 groups,
-                                                 "none",
-                                                 no_scalars(),
-                                                 {}})
-      .toTensor();
+  return fused_convolution(input.to(layer.compute_dtype()), weight, {}, groups, s, {"none", ""});
 }
 
 }  // namespace intel_ext::ops::onednn

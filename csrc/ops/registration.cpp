@@ -8,8 +8,9 @@
 
 #include "ops/autograd/functions.h"
 #include "ops/cpu_ops.h"
+#include "ops/device/devices.h"
+#include "ops/device/layers.h"
 #include "ops/layout.h"
-#include "ops/twins.h"
 
 #define OPERANDS_SCHEMA "Tensor input, Tensor weight, Tensor? bias=None, "
 #define GEOMETRY_SCHEMA                                                              \
@@ -61,7 +62,7 @@ struct LinearCall {
     return spread(f, layer);
   }
   at::Tensor cpu() const { return linear_cpu(layer); }
-  at::Tensor twin() const { return linear_twin(layer); }
+  at::Tensor device() const { return linear_device(layer); }
   at::Tensor with_gradient() const { return linear_with_gradient(layer); }
 
   Layer layer;
@@ -91,7 +92,7 @@ struct ConvolutionCall {
     return spread(f, layer, geometry);
   }
   at::Tensor cpu() const { return convolution_cpu(layer, geometry); }
-  at::Tensor twin() const { return convolution_twin(layer, geometry); }
+  at::Tensor device() const { return convolution_device(layer, geometry); }
   at::Tensor with_gradient() const { return convolution_with_gradient(layer, geometry); }
 
   Layer layer;
@@ -111,12 +112,15 @@ struct Op<Call, at::Tensor(Args...)> {
   }
 
   static at::Tensor dispatch(Args... args) { return handle().call(args...); }
-  static at::Tensor cpu(Args... args) { return Call::gather(args...).cpu(); }
-  static at::Tensor twin(Args... args) { return Call::gather(args...).twin(); }
+  static at::Tensor device(Args... args) { return Call::gather(args...).device(); }
+  static at::Tensor cpu(Args... args) {
+    const Call call = Call::gather(args...);
+    return is_on_device(call.layer.operands.input) ? call.device() : call.cpu();
+  }
 
   static at::Tensor autograd(c10::DispatchKeySet keys, Args... args) {
     if (const Call call = Call::gather(args...); needs_gradient(call.layer))
-      return call.with_gradient();
+      return is_on_device(call.layer.operands.input) ? call.device() : call.with_gradient();
     const at::AutoDispatchBelowADInplaceOrView below;
     return handle().redispatch(keys & c10::after_ADInplaceOrView_keyset, args...);
   }
@@ -134,7 +138,7 @@ struct Op<Call, at::Tensor(Args...)> {
   static void implement(torch::Library& m, const char* name) {
     using c10::DispatchKey;
     m.impl(name, torch::dispatch(DispatchKey::CPU, TORCH_FN(cpu)));
-    m.impl(name, torch::dispatch(DispatchKey::CompositeExplicitAutograd, TORCH_FN(twin)));
+    m.impl(name, torch::dispatch(DispatchKey::CompositeExplicitAutograd, TORCH_FN(device)));
     m.impl(name, torch::dispatch(DispatchKey::Autograd, TORCH_FN(autograd)));
     for (const auto key :
          {DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA, DispatchKey::AutocastXPU}) {
@@ -172,6 +176,12 @@ at::Tensor linear(const Layer& layer) {
 
 at::Tensor convolution(const Layer& layer, const Geometry& geometry) {
   return ConvolutionCall::spread(Op<ConvolutionCall>::dispatch, layer, geometry);
+}
+
+void register_layers_for(c10::DispatchKey key) {
+  auto* library = new torch::Library(torch::Library::IMPL, "intel_ext", key, __FILE__, __LINE__);
+  library->impl("linear", TORCH_FN(Op<LinearCall>::device));
+  library->impl("convolution", TORCH_FN(Op<ConvolutionCall>::device));
 }
 
 TORCH_LIBRARY(intel_ext, m) {

@@ -2,6 +2,7 @@
 
 #include <ATen/DimVector.h>
 #include <pthread.h>
+#include <torch/headeronly/version.h>
 
 #include <mutex>
 #include <unordered_map>
@@ -76,30 +77,43 @@ void note_write(c10::StorageImpl* storage) {
   note_change();
 }
 
+// Before torch 2.13 there is no hook, and so no copy is kept.
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 13
+constexpr bool kHasHooks = true;
+bool is_hooked(const c10::StorageImpl& storage) { return storage.has_materializer(); }
+void set_hook(c10::StorageImpl& storage, decltype(&note_write) hook) {
+  storage.set_materializer(hook);
+}
+#else
+constexpr bool kHasHooks = false;
+bool is_hooked(const c10::StorageImpl&) { return false; }
+void set_hook(c10::StorageImpl&, decltype(&note_write)) {}
+#endif
+
 // Other memory has owners that may write to it unseen, and no deleter that we could stand in for.
 bool is_watchable(const c10::StorageImpl& storage) {
   const c10::DataPtr& pointer = storage.data_ptr();
-  return pointer && pointer.get() == pointer.get_context();
+  return kHasHooks && pointer && pointer.get() == pointer.get_context();
 }
 
 // The storage's record, if nothing was written since it was last armed. Needs the lock.
 Record* armed_record(const c10::StorageImpl& storage) {
   const auto found = cache().records.find(storage.data());
   const bool armed = found != cache().records.end() && found->second.epoch != 0;
-  return armed && storage.has_materializer() ? &found->second : nullptr;
+  return armed && is_hooked(storage) ? &found->second : nullptr;
 }
 
 // Starts to watch the storage, and returns the epoch; or 0 if it cannot be watched now.
 uint64_t arm(c10::StorageImpl& storage) {
   std::unique_lock lock(cache().mutex);
   if (const Record* record = armed_record(storage)) return record->epoch;
-  if (storage.has_materializer()) {
+  if (is_hooked(storage)) {
     // A lazy clone's hook, or ours from before a resize. A mutable access runs and removes it.
     lock.unlock();
     storage.mutable_data();
     lock.lock();
   }
-  if (storage.has_materializer() || !is_watchable(storage)) return 0;
+  if (is_hooked(storage) || !is_watchable(storage)) return 0;
 
   c10::DataPtr& pointer = storage._mutable_data_ptr_no_checks();
   const auto [entry, is_new] = cache().records.try_emplace(pointer.get());
@@ -109,7 +123,7 @@ uint64_t arm(c10::StorageImpl& storage) {
     TORCH_INTERNAL_ASSERT(pointer.compare_exchange_deleter(record.deleter, free_watched));
   }
   record.copies.clear();
-  storage.set_materializer(note_write);
+  set_hook(storage, note_write);
   return record.epoch = ++cache().epochs;
 }
 

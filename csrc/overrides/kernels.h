@@ -21,6 +21,12 @@ inline bool is_readable(const at::Tensor& t, at::ScalarType dtype) {
          !t._is_zerotensor() && ops::is_within_storage(t);
 }
 
+// Torch warns of any kernel that replaces another.
+struct Quiet final : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+  c10::WarningUtils::WarningHandlerGuard guard{this};
+};
+
 // Shows in a profile that a stock op ran on our kernel.
 #define INTEL_EXT_RECORD(kernel) \
   RECORD_FUNCTION("intel_ext::" kernel, c10::ArrayRef<const c10::IValue>())
@@ -43,6 +49,11 @@ std::optional<Pair> multi_head_attention(const at::Tensor& query, const at::Tens
                                          const OptionalTensor& mask, bool need_weights,
                                          bool average_weights, std::optional<int64_t> mask_type);
 
+OptionalTensor softmax(const at::Tensor& input, int64_t axis, bool widens);
+// `shape` is [batch, channels, pixels].
+std::optional<Triple> group_norm(const at::Tensor& input, const OptionalTensor& weight,
+                                 const OptionalTensor& bias, std::array<int64_t, 3> shape,
+                                 int64_t groups, double epsilon);
 std::optional<Triple> layer_norm(const at::Tensor& input, at::IntArrayRef shape,
                                  const OptionalTensor& weight, const OptionalTensor& bias,
                                  double epsilon);
@@ -59,6 +70,11 @@ std::optional<std::reference_wrapper<at::Tensor>> bernoulli(at::Tensor& out, dou
 
 OptionalTensor mean(const at::Tensor& input, at::OptionalIntArrayRef axes, bool keep_axes,
                     std::optional<at::ScalarType> dtype);
+OptionalTensor sum(const at::Tensor& input, at::OptionalIntArrayRef axes, bool keep_axes,
+                   std::optional<at::ScalarType> dtype);
+OptionalTensor avg_pool2d(const at::Tensor& input, at::IntArrayRef kernel, at::IntArrayRef stride,
+                          at::IntArrayRef padding, bool ceil_mode, bool padding_counts,
+                          std::optional<int64_t> divisor);
 OptionalTensor mul(const at::Tensor& first, const at::Tensor& second);
 OptionalTensor max_pool2d(const at::Tensor& input, at::IntArrayRef kernel, at::IntArrayRef stride,
                           at::IntArrayRef padding, at::IntArrayRef dilation, bool ceil_mode);

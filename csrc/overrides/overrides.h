@@ -13,8 +13,12 @@ namespace intel_ext::overrides {
 
 enum Family { kStockOps = 1, kLstm = 2 };
 
-// A sum of families, for this thread. Returns the earlier setting.
+// A sum of families, for this thread, or -1 to follow the process. Returns the earlier setting.
 INTEL_EXT_API int set_live(int families);
+INTEL_EXT_API void set_live_in_process(int families);
+
+// Takes over torchvision's ROIAlign and NMS too, if it has been loaded by now.
+INTEL_EXT_API void cover_torchvision();
 
 bool is_live(Family family);
 

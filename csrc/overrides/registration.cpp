@@ -3,14 +3,18 @@
 #include <ATen/ops/_addmm_activation_cpu_dispatch.h>
 #include <ATen/ops/_native_multi_head_attention_cpu_dispatch.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_cpu_dispatch.h>
+#include <ATen/ops/_softmax_cpu_dispatch.h>
 #include <ATen/ops/addmm_cpu_dispatch.h>
+#include <ATen/ops/avg_pool2d_cpu_dispatch.h>
 #include <ATen/ops/bernoulli_cpu_dispatch.h>
 #include <ATen/ops/bmm_cpu_dispatch.h>
 #include <ATen/ops/mean_cpu_dispatch.h>
 #include <ATen/ops/mkldnn_rnn_layer_cpu_dispatch.h>
 #include <ATen/ops/mm_cpu_dispatch.h>
 #include <ATen/ops/mul_cpu_dispatch.h>
+#include <ATen/ops/native_group_norm_cpu_dispatch.h>
 #include <ATen/ops/native_layer_norm_cpu_dispatch.h>
+#include <ATen/ops/sum_cpu_dispatch.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
@@ -59,26 +63,32 @@ std::optional<Triple> layer_norm_symint(const at::Tensor& input, c10::SymIntArra
   return layer_norm(input, C10_AS_INTARRAYREF_SLOW(shape), weight, bias, epsilon);
 }
 
-using Mean = at::Tensor (*)(const at::Tensor&, at::OptionalIntArrayRef, bool,
-                            std::optional<at::ScalarType>);
+std::optional<Triple> group_norm_symint(const at::Tensor& input, const OptionalTensor& weight,
+                                        const OptionalTensor& bias, c10::SymInt batch,
+                                        c10::SymInt channels, c10::SymInt pixels, int64_t groups,
+                                        double epsilon) {
+  return group_norm(input, weight, bias,
+                    {batch.expect_int(), channels.expect_int(), pixels.expect_int()}, groups,
+                    epsilon);
+}
+
+using Reduction = at::Tensor (*)(const at::Tensor&, at::OptionalIntArrayRef, bool,
+                                 std::optional<at::ScalarType>);
 
 using Bernoulli = at::Tensor& (*)(at::Tensor&, double, std::optional<at::Generator>);
 
-// Torch warns of any kernel that replaces another.
-struct Quiet final : c10::WarningHandler {
-  void process(const c10::Warning&) override {}
-  c10::WarningUtils::WarningHandlerGuard guard{this};
-};
-
 constexpr const char* kNamesakes[] = {"adaptive_avg_pool2d",
                                       "addmm",
+                                      "avg_pool2d",
                                       "bmm",
+                                      "group_norm",
                                       "layer_norm",
                                       "matmul",
                                       "max_pool2d",
                                       "mean.dim",
                                       "mm",
-                                      "scaled_dot_product_attention"};
+                                      "scaled_dot_product_attention",
+                                      "softmax.int"};
 
 // Being made of its stock op, it has that op's gradient, autocast rule and fake kernel.
 struct Namesake final : c10::OperatorKernel {
@@ -151,8 +161,12 @@ TORCH_LIBRARY_IMPL(aten, CPU, m) {
   Override<multi_head_attention, at::cpu::_native_multi_head_attention>::install(
       m, "_native_multi_head_attention");
   Override<layer_norm_symint, at::cpu::native_layer_norm_symint>::install(m, "native_layer_norm");
-  Override<mean, static_cast<Mean>(at::cpu::mean)>::install(m, "mean.dim");
+  Override<mean, static_cast<Reduction>(at::cpu::mean)>::install(m, "mean.dim");
   Override<mul, at::cpu::mul>::install(m, "mul.Tensor");
+  Override<sum, static_cast<Reduction>(at::cpu::sum)>::install(m, "sum.dim_IntList");
+  Override<avg_pool2d, at::cpu::avg_pool2d>::install(m, "avg_pool2d");
+  Override<softmax, at::cpu::_softmax>::install(m, "_softmax");
+  Override<group_norm_symint, at::cpu::native_group_norm_symint>::install(m, "native_group_norm");
   Override<bernoulli, static_cast<Bernoulli>(at::cpu::bernoulli_)>::install(m, "bernoulli_.float");
   Override<lstm_layer, at::cpu::mkldnn_rnn_layer, kLstm>::install(m, "mkldnn_rnn_layer");
 }

@@ -6,6 +6,7 @@
 #include <pthread.h>
 #include <torch/csrc/autograd/function.h>
 
+#include <atomic>
 #include <deque>
 #include <mutex>
 
@@ -15,7 +16,8 @@
 namespace intel_ext::overrides {
 namespace {
 
-thread_local int live = 0;
+std::atomic<int> process_families = 0;
+thread_local int thread_families = -1;
 thread_local uint64_t first_node = 0;  // since this thread's stock ops were last taken over
 
 // Autograd numbers each thread's nodes in the order in which they are made.
@@ -64,29 +66,37 @@ bool is_in_our_backward() {
   return false;
 }
 
+int live() { return thread_families < 0 ? process_families.load() : thread_families; }
+
 ops::PoolUse pool_use() {
   using enum ops::PoolUse;
-  if (live & kStockOps) return c10::GradMode::is_enabled() ? training : inference;
+  if (live() & kStockOps) return c10::GradMode::is_enabled() ? training : inference;
   return is_in_our_backward() ? training : none;
 }
 
 }  // namespace
 
 int set_live(int wanted) {
-  if ((wanted ^ live) & kStockOps) {
+  const int before = live(), earlier = std::exchange(thread_families, wanted);
+  if ((before ^ live()) & kStockOps) {
     const uint64_t next = at::sequence_number::peek();
-    if (wanted & kStockOps) {
+    if (live() & kStockOps) {
       first_node = next;
       ops::pool_stock_results(pool_use);
-    } else if (next > first_node) {
+    } else if (next > first_node && !(process_families & kStockOps)) {
       remember({at::RecordFunction::currentThreadId(), first_node, next});
     }
   }
-  return std::exchange(live, wanted);
+  return earlier;
+}
+
+void set_live_in_process(int families) {
+  if (families & kStockOps) ops::pool_stock_results(pool_use);
+  process_families = families;
 }
 
 bool is_live(Family family) {
-  return (live & family) || (family == kStockOps && is_in_our_backward());
+  return (live() & family) || (family == kStockOps && is_in_our_backward());
 }
 
 }  // namespace intel_ext::overrides

@@ -6,6 +6,7 @@
 #include <torch/csrc/Exceptions.h>
 
 #include "ops/checks.h"
+#include "ops/device/devices.h"
 #include "ops/host.h"
 #include "ops/layout.h"
 #include "ops/route.h"
@@ -31,12 +32,19 @@ Order parse_order(const std::string& name) {
 
 std::vector<int64_t> integers(py::handle values) { return values.cast<std::vector<int64_t>>(); }
 
+const char* name_of(ops::DeviceRoute route) {
+  return route == ops::DeviceRoute::kernels  ? "intel_ext"
+         : route == ops::DeviceRoute::onednn ? "onednn"
+                                             : "twin";
+}
+
 class FusedCall {
  public:
   // Takes the dataclasses of intel_ext/ops/fused_call.py. `geometry` is None for a linear layer.
   FusedCall(py::object geometry, py::object tail, py::object policy)
       : is_convolution_(!geometry.is_none()),
         norm_eps_(tail.attr("norm_eps").cast<double>()),
+        norm_promotes_(tail.attr("norm_promotes").cast<bool>()),
         activation_(tail.attr("activation").cast<std::string>()),
         activation_args_(tail.attr("activation_args").cast<std::vector<double>>()),
         after_op_(tail.attr("after_op").cast<std::string>()),
@@ -79,7 +87,8 @@ class FusedCall {
     if (groups_ <= 0 || weight.dim() != axes_ + 2) return "twin";
     ops::Layer layer = {{weight, weight, {}}, {}, {}};
     choose_dtypes(layer);
-    if (!weight.is_cpu() || !ops::has_kernels(weight.scalar_type())) return "twin";
+    if (!ops::has_kernels(weight.scalar_type())) return "twin";
+    if (ops::is_on_device(weight)) return name_of(ops::device_route(weight, layer.compute_dtype()));
     at::DimVector padding;
     switch (is_convolution_ ? ops::convolution_route(layer, geometry_for(layer, padding))
                             : ops::linear_route(layer)) {
@@ -127,6 +136,11 @@ class FusedCall {
       if (residual && order != Order::in_place)
         out = c10::promoteTypes(out, residual->scalar_type());
     };
+    if (norm_promotes_ && (autocast || !lowered || !narrow_)) {
+      const ops::Epilogue& e = layer.epilogue;
+      for (const auto* t : {&e.norm_mean, &e.norm_var, &e.norm_weight, &e.norm_bias})
+        promote(*t, Order::second);
+    }
     promote(layer.epilogue.before, before_order_);
     if (autocast && layer.epilogue.slope) out = *autocast;
     promote(layer.epilogue.after, after_order_);
@@ -153,11 +167,18 @@ class FusedCall {
   bool tail_fits(const ops::Layer& layer, const ops::Geometry& geometry) const {
     const ops::Epilogue& e = layer.epilogue;
     const at::Tensor& input = layer.operands.input;
-    // Other devices have their own autocast rules for the tail.
-    if (!input.is_cpu()) return !e.norm_mean && !e.before && !e.after && activation_ == "none";
+    // Off the CPU, autocast computes softplus in fp32.
+    if (!input.is_cpu() && activation_ == "softplus" && ops::autocast_dtype(layer.operands))
+      return false;
     // Stock's norm and PReLU work along axis 1, whatever the layer's channel axis is.
     const bool per_channel = e.norm_mean || (e.slope && e.slope->numel() > 1);
     if (per_channel && input.dim() != axes_ + 2) return false;
+    // A norm that is written out in tensor ops broadcasts, and differentiates its statistics.
+    for (const auto* t : {&e.norm_mean, &e.norm_var, &e.norm_weight, &e.norm_bias}) {
+      if (norm_promotes_ && ((*t)->sizes() != at::IntArrayRef{outputs(layer.operands.weight)} ||
+                             (*t)->requires_grad()))
+        return false;
+    }
     if (!e.before && !e.after) return true;
 
     const at::SymDimVector result = is_convolution_
@@ -165,7 +186,7 @@ class FusedCall {
                                         : ops::linear_shape(layer.operands);
     const auto fits = [&](const OptionalTensor& residual, Order order) {
       if (!residual) return true;
-      if (residual->dim() == 0 || !residual->is_cpu()) return false;
+      if (residual->dim() == 0 || residual->device() != input.device()) return false;
       if (!ops::broadcasts_to(residual->sym_sizes(), result)) return false;
       if (order != Order::first) return true;
       const bool channels_last = is_convolution_ && residual->dim() == axes_ + 2 &&
@@ -184,6 +205,7 @@ class FusedCall {
   int64_t groups_ = 1;
 
   double norm_eps_;
+  bool norm_promotes_;
   std::string activation_;
   std::vector<double> activation_args_;
   std::string after_op_;
@@ -229,6 +251,10 @@ void bind_fused_call(py::module_& module) {
       .def(py::init<py::object, py::object, py::object>())
       .def("call", &FusedCall::call)
       .def("route", &FusedCall::route);
+  module.def("device_route",
+             [](c10::Device device, at::ScalarType dtype, bool kernels, bool onednn_ops) {
+               return name_of(ops::device_route(device.type(), dtype, {kernels, onednn_ops}));
+             });
   module.def("restore_layout", restore_layout);
   module.def("looks_channels_last", looks_channels_last);
 }

@@ -2,6 +2,7 @@
 
 #include "cpu/isa.h"
 #include "ops/activations.h"
+#include "ops/device/devices.h"
 #include "ops/memory.h"
 #include "ops/onednn.h"
 #include "ops/route.h"
@@ -49,11 +50,19 @@ PYBIND11_MODULE(_C, module) {
     return names;
   });
 
+  module.def("has_device_kernels", ops::has_device_kernels);
+  module.def("load_device_library",
+             [](c10::Device device) { return ops::load_device_library(device.type()); });
+  module.def("simulate_device",
+             [](c10::Device device) { ops::simulate_device(device.type(), cuda::simulate); });
+
   module.def("packs_linear_weight", ops::packs_linear_weight);
   module.def("can_be_watched", ops::can_be_watched);
   module.def("kept_bytes", ops::kept_bytes);
   module.def("trim_result_memory", ops::trim_result_memory);
   module.def("set_overrides", overrides::set_live);
+  module.def("set_process_overrides", overrides::set_live_in_process);
+  module.def("cover_torchvision", overrides::cover_torchvision);
   module.def("drop_kept_copies", ops::drop_kept_copies);
 }
 

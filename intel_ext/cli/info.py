@@ -23,6 +23,17 @@ def cpu_name() -> str:
     return name
 
 
+def _route(kind: str, unbuilt: str | None) -> str:
+    device = torch.device(kind)
+    failure = unbuilt or _C.load_device_library(device)
+    fused = torch._C._dispatch_has_kernel_for_dispatch_key(
+        "mkldnn::_linear_pointwise", kind.upper()
+    )
+    route = _C.device_route(device, torch.float32, not failure, fused)
+    count = torch.get_device_module(kind).device_count()
+    return f"{count} devices, route {route}" + (f" (our kernels: {failure})" if failure else "")
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """There are none but --json."""
 
@@ -38,6 +49,8 @@ def run(options: argparse.Namespace) -> None:
         "targets_supported": [name for name, runs in targets.items() if runs],
         "targets_built": list(targets),
         "amx": _C.has_amx(),
+        "cuda": _route("cuda", build.CUDA),
+        "xpu": _route("xpu", "there are none"),
         "torch": str(torch.__version__),
         "built_for_torch": build.TORCH,
         "compiler": _C.COMPILER,

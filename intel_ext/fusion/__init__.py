@@ -3,6 +3,8 @@
 from torch.fx import Graph
 
 from .. import _C
+from .add_norms import fuse_add_norms
+from .frozen_norms import find_frozen_norms
 from .group import Group
 from .groups import fuse_groups
 from .layout import use_channels_last
@@ -16,6 +18,10 @@ ADDED_FUNCTIONS = (_C.restore_layout, _C.looks_channels_last, max_pool2d)
 
 def rewrite(graph: Graph, options: Options) -> list[Group]:
     """Rewrites `graph` in place, and returns the groups that it now calls."""
+    if options.conv_bn_folding:
+        find_frozen_norms(graph)
+    if options.epilogues:
+        fuse_add_norms(graph)
     groups = fuse_groups(graph, options)
     if any(group.policy.dtype for group in groups):
         keep_narrow(graph)

@@ -123,11 +123,16 @@ class _Chain:
         a = call.args
         tensors = {"mean": a["running_mean"], "var": a["running_var"]}
         plain = None not in tensors.values() and is_number(a["eps"]) and a["eps"] > 0
+        if written_out := "rank" in a:
+            geometry = self.group.geometry
+            plain = plain and geometry is not None and a["rank"] == geometry.axes + 2
         if not enabled:
             node.meta["left"] = "folding of norms is switched off"
-        elif plain and call.input is self.nodes[-1] and not isinstance(a["momentum"], Node):
+        elif plain and call.input is self.nodes[-1] and not isinstance(a.get("momentum"), Node):
             tensors.update(norm_weight=a["weight"], norm_bias=a["bias"])
-            self.take(node, "batch_norm", tensors, norm_eps=float(a["eps"]))
+            self.take(
+                node, "batch_norm", tensors, norm_eps=float(a["eps"]), norm_promotes=written_out
+            )
 
     def take_residual(self, place: str, *kinds: Kind) -> None:
         if not (step := self.next_step(*kinds)):

@@ -54,6 +54,17 @@ def require_rank(input: torch.Tensor, ranks: tuple[int, ...]) -> None:
         raise AssumptionFailed
 
 
+def frozen_norm(
+    input: Any, mean: Any, var: Any, weight: Any, bias: Any, eps: float, rank: int
+) -> Any:
+    """Eval BatchNorm in tensor ops, which broadcast and promote."""
+    mean, var, weight, bias = (
+        t.reshape(1, -1, *[1] * (rank - 2)) for t in (mean, var, weight, bias)
+    )
+    scale = weight * (var + eps).rsqrt()
+    return input * scale + (bias - mean * scale)
+
+
 @dataclass(frozen=True)
 class Call:
     """A node's meaning, with its arguments by name."""
@@ -144,6 +155,12 @@ _NORM = {"running_mean": None, "running_var": None, **_LAYER, "training": False}
 _SPELLINGS[F.batch_norm] = _Spelling(
     Kind.NORM, "batch_norm", {**_NORM, "momentum": 0.1, "eps": 1e-5}, False
 )
+_SPELLINGS[frozen_norm] = _Spelling(
+    Kind.NORM,
+    "frozen_norm",
+    dict.fromkeys(("running_mean", "running_var", *_LAYER, "eps", "rank")),
+    False,
+)
 for _dropout in (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d):
     _SPELLINGS[_dropout] = _Spelling(
         Kind.DROPOUT, "dropout", {"p": 0.5, "training": True, "inplace": False}, False
@@ -212,7 +229,7 @@ def describe(node: Node) -> Call | None:
     in_place = args.pop("inplace", False) or spelling.in_place
     if not isinstance(in_place, bool):
         return None
-    if spelling.kind is Kind.NORM and args["training"] is not False:
+    if spelling.kind is Kind.NORM and args.get("training", False) is not False:
         return Call(Kind.BATCH_NORM, spelling.name, args) if args["training"] is True else None
     if spelling.kind is Kind.DROPOUT:
         p = args["p"]

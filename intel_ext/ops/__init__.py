@@ -1,1 +1,5 @@
-"""The Python side of the ops in csrc/ops."""
+"""Operators of detection models. The package's other modules are private."""
+
+from .detection import batched_nms, nms, roi_align
+
+__all__ = ["batched_nms", "nms", "roi_align"]

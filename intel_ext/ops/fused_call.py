@@ -30,6 +30,7 @@ class Geometry:
 @dataclass(frozen=True)
 class Tail:
     norm_eps: float = 1e-5
+    norm_promotes: bool = False  # it is written out in tensor ops, whose dtypes promote
     before_order: Order = "second"
     activation: str = "none"
     activation_args: tuple[float, ...] = ()

@@ -2,32 +2,10 @@
 
 #include "cpu/target/copy.h"
 #include "cpu/target/drivers.h"
-#include "cpu/target/partition.h"
+#include "cpu/target/row_sum.h"
 
 namespace intel_ext::cpu::INTEL_EXT_TARGET {
 namespace {
-
-// Four sums hide the adder's latency. Added to the total every 64 vectors, they keep the rounding
-// error of a long row small.
-template <class Term>
-INTEL_EXT_INLINE float sum_of(int64_t columns, const Term& term) {
-  Vec total = {};
-  int64_t j = 0;
-  while (j + 4 * kLanes <= columns) {
-    Vec sums[4] = {};
-    for (const int64_t end = min(columns, j + 64 * kLanes); j + 4 * kLanes <= end;
-         j += 4 * kLanes) {
-      INTEL_EXT_UNROLL
-      for (int v = 0; v < 4; ++v) sums[v] += term(j + v * kLanes, kLanes);
-    }
-    total += sums[0] + sums[1] + (sums[2] + sums[3]);
-  }
-  for (; j < columns; j += kLanes) {
-    const int32_t count = static_cast<int32_t>(min(kLanes, columns - j));
-    total += lane_numbers() < count ? term(j, count) : Vec{};
-  }
-  return sum_lanes(total);
-}
 
 template <Dtype kDtype>
 void normalize_row(const LayerNorm n, int64_t row, const float* weight, const float* bias) {

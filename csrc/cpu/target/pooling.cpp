@@ -29,24 +29,33 @@ Span window(const Axis& a, int64_t output) {
   return {first, first < a.input ? (min(last, a.input - 1) - first) / a.dilation + 1 : 0};
 }
 
-template <Dtype kDtype>
-void max_row(const Pooling p, int64_t row) {
+// How many positions of an output's window lie inside the padded input.
+int64_t padded_window(const Axis& a, int64_t output) {
+  return min(a.kernel, a.input + 2 * a.padding - output * a.stride);
+}
+
+template <Dtype kDtype, bool kMaximum>
+void pool_row(const Pooling p, int64_t row) {
   const Span rows = window(p.height, row % p.height.output);
   const int64_t image = row / p.height.output;
   const int64_t row_step = p.height.dilation * p.width.input * p.channels;
   const int64_t column_step = p.width.dilation * p.channels;
+  const int64_t padded_rows = padded_window(p.height, row % p.height.output);
   for (int64_t x = 0; x < p.width.output; ++x) {
     const Span columns = window(p.width, x);
     const int64_t corner =
         ((image * p.height.input + rows.first) * p.width.input + columns.first) * p.channels;
+    const int64_t size =
+        p.padding_counts ? padded_rows * padded_window(p.width, x) : rows.count * columns.count;
+    const float factor = kMaximum ? 1 : 1.f / (p.divisor ? p.divisor : size);
     char* out = element(p.out, kDtype, (row * p.width.output + x) * p.channels);
     for_channels({0, p.channels}, [&]<int kVectors>(int64_t j,
                                                     int64_t count) __attribute__((always_inline)) {
-      Vec most[kVectors];
+      Vec pooled[kVectors];
       Ints is_nan[kVectors];
       INTEL_EXT_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        most[v] = splat(-__builtin_inff());
+        pooled[v] = splat(kMaximum ? -__builtin_inff() : 0);
         is_nan[v] = Ints{};
       }
       for (int64_t i = 0; i < rows.count; ++i) {
@@ -55,19 +64,32 @@ void max_row(const Pooling p, int64_t row) {
           INTEL_EXT_UNROLL
           for (int v = 0; v < kVectors; ++v) {
             const Vec value = load(element(p.input, kDtype, at + v * kLanes), kDtype, count);
-            most[v] = at_least(most[v], value);
-            is_nan[v] |= value != value;
+            pooled[v] = kMaximum ? at_least(pooled[v], value) : pooled[v] + value;
+            if (kMaximum) is_nan[v] |= value != value;
           }
         }
       }
       // All bits set is a NaN.
       INTEL_EXT_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        store(element(out, kDtype, j + v * kLanes), (Vec)((Ints)most[v] | is_nan[v]), kDtype,
-              count);
+        const Vec result = kMaximum ? (Vec)((Ints)pooled[v] | is_nan[v]) : pooled[v] * factor;
+        store(element(out, kDtype, j + v * kLanes), result, kDtype, count);
       }
     });
   }
+}
+
+template <bool kMaximum>
+void pool(const Pooling& p, const Threads& threads) {
+  const int64_t rows = p.batch * p.height.output;
+  const double reads = double(rows) * p.width.output * p.height.kernel * p.width.kernel;
+  parallel(threads, workers_for(threads, 3 * reads * ceil_div(p.channels, kLanes)), rows,
+           [&](Tasks& tasks) {
+             with_dtype(p.dtype, [&](auto dtype) {
+               for (int64_t row; (row = tasks.next()) >= 0;)
+                 pool_row<decltype(dtype)::kDtype, kMaximum>(p, row);
+             });
+           });
 }
 
 // Sums of this many are added to the total, which keeps the rounding error of a long sum small.
@@ -95,23 +117,15 @@ void mean_of(const Pooling p, int64_t image, Span channels) {
   }
   for (int64_t j = 0; j < channels.count; j += kLanes) {
     store(element(p.out, kDtype, image * p.channels + channels.first + j),
-          totals[j / kLanes] / static_cast<float>(pixels), kDtype, channels.count - j);
+          totals[j / kLanes] / static_cast<float>(p.divisor ? p.divisor : pixels), kDtype,
+          channels.count - j);
   }
 }
 
 }  // namespace
 
-void max_pool(const Pooling& p, const Threads& threads) {
-  const int64_t rows = p.batch * p.height.output;
-  const double reads = double(rows) * p.width.output * p.height.kernel * p.width.kernel;
-  parallel(threads, workers_for(threads, 3 * reads * ceil_div(p.channels, kLanes)), rows,
-           [&](Tasks& tasks) {
-             with_dtype(p.dtype, [&](auto dtype) {
-               for (int64_t row; (row = tasks.next()) >= 0;)
-                 max_row<decltype(dtype)::kDtype>(p, row);
-             });
-           });
-}
+void max_pool(const Pooling& p, const Threads& threads) { pool<true>(p, threads); }
+void average_pool(const Pooling& p, const Threads& threads) { pool<false>(p, threads); }
 
 void mean_pool(const Pooling& p, const Threads& threads) {
   const int64_t vectors = ceil_div(p.channels, kLanes);

@@ -9,11 +9,20 @@
 
 namespace intel_ext::cpu::INTEL_EXT_TARGET {
 
-// Each is in the file of its name, and is called from nowhere else.
+// These are called from nowhere else.
 void moments(const Moments&, const Threads&);
 void tail_gradient(const TailGradient&, const Threads&);
 void bernoulli(Twister&, double, const MutableRows&, int64_t);
 void lstm_step(const LstmStep&, const Threads&);
+void roi_align(const Regions&, const Threads&);
+void roi_align_backward(const Regions&, const Threads&);
+int64_t nms(const Suppression&, const Threads&);
+void sum_bags(const Bags*, int64_t, const Threads&);
+void spread_bags(const Bags*, int64_t, float, const Threads&);
+void interaction(const Interaction&, const Threads&);
+void average_pool(const Pooling&, const Threads&);
+void softmax(const Softmax&, const Threads&);
+void group_norm(const GroupNorm&, const Threads&);
 
 namespace {
 
@@ -36,9 +45,11 @@ void linear(const Linear& l, const Epilogue& epilogue, const Threads& threads) {
 }  // namespace
 
 extern const Kernels kKernels = {
-    kLanes,        kNativeBf16,     is_depthwise, packed_bytes, pack,      convolution,
-    linear,        product,         attention,    max_pool,     mean_pool, gate,
-    layer_norm,    epilogue,        fold_norm,    transpose,    convert,   moments,
-    tail_gradient, pack_transposed, bernoulli,    lstm_step};
+    kLanes,        kNativeBf16,     is_depthwise, packed_bytes, pack,         convolution,
+    linear,        product,         attention,    max_pool,     mean_pool,    gate,
+    layer_norm,    epilogue,        fold_norm,    transpose,    convert,      moments,
+    tail_gradient, pack_transposed, bernoulli,    lstm_step,    roi_align,    roi_align_backward,
+    nms,           sum_bags,        spread_bags,  interaction,  average_pool, softmax,
+    group_norm};
 
 }  // namespace intel_ext::cpu::INTEL_EXT_TARGET

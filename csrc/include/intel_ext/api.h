@@ -47,6 +47,15 @@ INTEL_EXT_API at::Tensor convolution(const at::Tensor& input, const at::Tensor& 
                                      const Epilogue& epilogue = {},
                                      std::optional<at::ScalarType> dtype = {});
 
+// As in torchvision. `rois` are rows of (image, x1, y1, x2, y2).
+INTEL_EXT_API at::Tensor roi_align(const at::Tensor& input, const at::Tensor& rois,
+                                   double spatial_scale, int64_t pooled_height,
+                                   int64_t pooled_width, int64_t sampling_ratio = -1,
+                                   bool aligned = false);
+
+INTEL_EXT_API at::Tensor nms(const at::Tensor& boxes, const at::Tensor& scores,
+                             double iou_threshold);
+
 // Whether TorchScript graphs that are optimized from now on are fused. In a C++ program they are,
 // unless INTEL_EXT_JIT_FUSION is 0.
 INTEL_EXT_API void set_jit_fusion(bool enabled);

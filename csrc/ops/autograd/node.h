@@ -1,6 +1,7 @@
 // What our autograd nodes share.
 #pragma once
 
+#include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "ops/host.h"
@@ -44,6 +45,27 @@ struct NodeState : torch::CustomClassHolder {
 // Whether this backward pass may run on the kernels.
 inline bool is_first_order(const at::Tensor& gradient) {
   return !at::GradMode::is_enabled() && is_plain(gradient);
+}
+
+// Fills in the gradients that are wanted, of `arguments`, by running `twin(arguments)` again.
+template <class Twin>
+void differentiate_again(AutogradContext* context, const NodeState& state, variable_list arguments,
+                         const at::Tensor& gradient, variable_list& results, const Twin& twin) {
+  const bool create_graph = at::GradMode::is_enabled();
+  const at::AutoGradMode recording(true);
+  variable_list points;
+  std::vector<size_t> wanted;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    at::Tensor& t = arguments[i];
+    if (!t.defined() || !state.wants(context, i)) continue;
+    // An alias, or its gradient would take in those of other arguments that depend on it.
+    points.push_back(t = t.requires_grad() ? t.alias() : t.detach().requires_grad_());
+    wanted.push_back(i);
+  }
+  if (points.empty()) return;
+  const variable_list found =
+      torch::autograd::grad({twin(arguments)}, points, {gradient}, {}, create_graph);
+  for (size_t i = 0; i < found.size(); ++i) results[wanted[i]] = found[i];
 }
 
 inline OptionalTensor present(const OptionalTensor& tensor) {

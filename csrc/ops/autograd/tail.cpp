@@ -2,7 +2,6 @@
 
 #include <ATen/ops/batch_norm.h>
 #include <ATen/ops/zeros.h>
-#include <torch/csrc/autograd/autograd.h>
 
 #include "cpu/table.h"
 #include "ops/autograd/functions.h"
@@ -116,7 +115,6 @@ variable_list kernel_gradients(AutogradContext* context, const TailState& s,
 // By running the twin again.
 variable_list twin_gradients(AutogradContext* context, const TailState& s,
                              const variable_list& saved, at::Tensor gradient) {
-  const bool create_graph = at::GradMode::is_enabled();
   variable_list results(kArguments);
   const bool multiplies = saved[kSavedFactor].defined();
   if (s.is_given[kAfter] && !multiplies) results[kAfter] = gradient;
@@ -125,54 +123,41 @@ variable_list twin_gradients(AutogradContext* context, const TailState& s,
         pass_back_from_result(*s.activation, gradient, saved[kSavedResult]);
   }
 
-  const at::AutoGradMode recording(true);
-  variable_list points, arguments(kArguments);
-  std::vector<Argument> wanted;
-  // Each is an alias, or the gradient of one would take in those of others that depend on it.
-  const auto take = [&](Argument argument, const OptionalTensor& tensor) {
-    if (!given(tensor)) return;
-    arguments[argument] = tensor->alias();
-    if (!s.wants(context, argument)) return;
-    if (!arguments[argument].requires_grad())
-      arguments[argument] = tensor->detach().requires_grad_();
-    points.push_back(arguments[argument]);
-    wanted.push_back(argument);
-  };
+  const auto kept = [](const OptionalTensor& t) { return t.value_or(at::Tensor()); };
   // Where the input was not saved, the result is linear in it.
-  take(kInput, saved[kSavedInput].defined() ? saved[kSavedInput]
-                                            : at::zeros(gradient.sizes(), gradient.options()));
-  take(kWeight, s.weight);
-  take(kBias, s.bias);
-  take(kSlope, s.slope);
-  take(kAfter, saved[kSavedFactor]);
-  if (points.empty()) return results;
-
-  const auto as_float = [](const at::Tensor& t) { return t.defined() ? t.to(at::kFloat) : t; };
-  at::Tensor y = as_float(arguments[kInput]).movedim(s.channel_axis, -1);
-  if (s.has_norm) {
-    const auto fixed = [&](const ChannelValues& values) {
-      return s.batch_statistics ? at::Tensor() : values.tensor();
-    };
-    y = at::batch_norm(y.reshape({-1, y.size(-1)}), as_float(arguments[kWeight]),
-                       as_float(arguments[kBias]), fixed(s.mean), fixed(s.variance),
-                       s.batch_statistics, 0, s.eps, false)
-            .view(y.sizes());
-  } else if (s.bias) {
-    y = y.add(arguments[kBias]);
-  }
-  // A copy, since an activation's twin may overwrite it.
-  y = y.movedim(-1, s.channel_axis).clone();
-  Layer layer = {{}, {}, {at::kFloat, gradient.scalar_type()}};
-  if (!s.is_given[kBefore]) {
-    layer.epilogue.activation = s.activation->name;
-    layer.epilogue.activation_args = at::ArrayRef<double>(s.args.data(), s.activation->arity);
-  }
-  layer.epilogue.slope = arguments[kSlope];
-  layer.epilogue.after = arguments[kAfter];
-  layer.epilogue.after_op = "mul";
-  y = finish_tail(s.op, y, layer, y.dim() - 1 - s.channel_axis);
-  const variable_list found = torch::autograd::grad({y}, points, {gradient}, {}, create_graph);
-  for (size_t i = 0; i < found.size(); ++i) results[wanted[i]] = found[i];
+  const at::Tensor input = saved[kSavedInput].defined()
+                               ? saved[kSavedInput]
+                               : at::zeros(gradient.sizes(), gradient.options());
+  differentiate_again(
+      context, s, {input, kept(s.weight), kept(s.bias), {}, kept(s.slope), saved[kSavedFactor]},
+      gradient, results, [&](const variable_list& arguments) {
+        const auto as_float = [](const at::Tensor& t) {
+          return t.defined() ? t.to(at::kFloat) : t;
+        };
+        at::Tensor y = as_float(arguments[kInput]).movedim(s.channel_axis, -1);
+        if (s.has_norm) {
+          const auto fixed = [&](const ChannelValues& values) {
+            return s.batch_statistics ? at::Tensor() : values.tensor();
+          };
+          y = at::batch_norm(y.reshape({-1, y.size(-1)}), as_float(arguments[kWeight]),
+                             as_float(arguments[kBias]), fixed(s.mean), fixed(s.variance),
+                             s.batch_statistics, 0, s.eps, false)
+                  .view(y.sizes());
+        } else if (s.bias) {
+          y = y.add(arguments[kBias]);
+        }
+        // A copy, since an activation's twin may overwrite it.
+        y = y.movedim(-1, s.channel_axis).clone();
+        Layer layer = {{}, {}, {at::kFloat, gradient.scalar_type()}};
+        if (!s.is_given[kBefore]) {
+          layer.epilogue.activation = s.activation->name;
+          layer.epilogue.activation_args = at::ArrayRef<double>(s.args.data(), s.activation->arity);
+        }
+        layer.epilogue.slope = arguments[kSlope];
+        layer.epilogue.after = arguments[kAfter];
+        layer.epilogue.after_op = "mul";
+        return finish_tail(s.op, y, layer, y.dim() - 1 - s.channel_axis);
+      });
   return results;
 }
 

@@ -1,0 +1,33 @@
+// What the kernels of softmax and GroupNorm compute.
+#pragma once
+
+#include "cpu/kernels.h"
+
+namespace intel_ext::cpu {
+
+// Along dense rows.
+struct Softmax {
+  const void* input;
+  void* out;
+  Dtype dtype;
+  int64_t rows;
+  int64_t columns;
+};
+
+// Of dense, channels-first images.
+struct GroupNorm {
+  const void* input;
+  void* out;
+  Dtype dtype;
+  int64_t batch;
+  int64_t groups;
+  int64_t channels;  // in each group
+  int64_t pixels;
+  const float* weight;
+  const float* bias;
+  float epsilon;
+  float* mean;  // [image][group], as is the next
+  float* inverse_deviation;
+};
+
+}  // namespace intel_ext::cpu

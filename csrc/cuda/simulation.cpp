@@ -1,0 +1,33 @@
+// For tests: plays each of a kernel's threads in turn, on the CPU.
+
+#include "cuda/detection_threads.h"
+#include "cuda/layer_threads.h"
+
+namespace intel_ext::cuda {
+namespace {
+
+struct PlayedWarp {
+  template <class Body>
+  void each(const Body& body) const {
+    for (int lane = 0; lane < kWarp; ++lane) body(lane);
+  }
+
+  template <class Term>
+  float sum(const Term& term) const {
+    float total = 0;
+    each([&](int lane) { total += term(lane); });
+    return total;
+  }
+};
+
+}  // namespace
+
+void simulate(const Work& work, int) {
+  std::visit(
+      [](const auto& kind) {
+        for (int64_t unit = count_of(kind) - 1; unit >= 0; --unit) run(kind, unit, PlayedWarp());
+      },
+      work);
+}
+
+}  // namespace intel_ext::cuda

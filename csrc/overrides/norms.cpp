@@ -1,0 +1,103 @@
+// LayerNorm, GroupNorm and softmax.
+
+#include "cpu/normalization.h"
+#include "cpu/table.h"
+#include "ops/channel_sums.h"
+#include "ops/checks.h"
+#include "overrides/kernels.h"
+
+namespace intel_ext::overrides {
+namespace {
+
+// The dtype of a norm's weight and bias, which its statistics get too, if the kernels can read
+// them.
+std::optional<at::ScalarType> dtype_of_parameters(at::ScalarType dtype, at::IntArrayRef shape,
+                                                  const OptionalTensor& weight,
+                                                  const OptionalTensor& bias) {
+  const at::ScalarType parameter_dtype = given(weight) ? weight->scalar_type()
+                                         : given(bias) ? bias->scalar_type()
+                                                       : dtype;
+  if (parameter_dtype != dtype && parameter_dtype != at::kFloat) return {};
+  for (const OptionalTensor* t : {&weight, &bias}) {
+    if (given(*t) &&
+        !(is_readable(**t, parameter_dtype) && (*t)->sizes() == shape && (*t)->is_contiguous())) {
+      return {};
+    }
+  }
+  return parameter_dtype;
+}
+
+}  // namespace
+
+std::optional<Triple> layer_norm(const at::Tensor& input, at::IntArrayRef shape,
+                                 const OptionalTensor& weight, const OptionalTensor& bias,
+                                 double epsilon) {
+  const at::ScalarType dtype = input.scalar_type();
+  const int64_t leading = input.dim() - shape.size();
+  if (!is_readable(input, dtype) || shape.empty() || leading < 0 ||
+      input.sizes().slice(leading) != shape) {
+    return {};
+  }
+  const auto found = dtype_of_parameters(dtype, shape, weight, bias);
+  if (!found) return {};
+  const at::ScalarType parameter_dtype = *found;
+
+  INTEL_EXT_RECORD("row_norm");
+  at::DimVector row_sizes(input.sizes().slice(0, leading));
+  row_sizes.resize(input.dim(), 1);
+  Triple results = {ops::empty_result(input.sizes(), dtype),
+                    ops::empty_result(row_sizes, parameter_dtype),
+                    ops::empty_result(row_sizes, parameter_dtype)};
+  const auto& [out, mean, inverse] = results;
+  ops::launch(
+      {cpu::LayerNorm{input.expect_contiguous()->const_data_ptr(), out.mutable_data_ptr(),
+                      ops::dtype_of(dtype), given(weight) ? weight->const_data_ptr() : nullptr,
+                      given(bias) ? bias->const_data_ptr() : nullptr, mean.mutable_data_ptr(),
+                      inverse.mutable_data_ptr(), ops::dtype_of(parameter_dtype), mean.numel(),
+                      input.numel() / mean.numel(), static_cast<float>(epsilon)}});
+  return results;
+}
+
+std::optional<Triple> group_norm(const at::Tensor& input, const OptionalTensor& weight,
+                                 const OptionalTensor& bias, std::array<int64_t, 3> shape,
+                                 int64_t groups, double epsilon) {
+  const auto [batch, channels, pixels] = shape;
+  const at::ScalarType dtype = input.scalar_type();
+  if (!is_readable(input, dtype) || input.dim() < 3 || !input.is_contiguous() ||
+      ops::looks_channels_last(input) || input.size(0) != batch || input.size(1) != channels ||
+      input.numel() / batch / channels != pixels || pixels < 16 || groups <= 0 ||
+      channels % groups != 0) {
+    return {};
+  }
+  const auto parameter_dtype = dtype_of_parameters(dtype, channels, weight, bias);
+  if (!parameter_dtype) return {};
+
+  INTEL_EXT_RECORD("group_norm");
+  const at::Tensor out = ops::empty_result(input.sizes(), dtype);
+  const at::Tensor mean = ops::empty_result({batch, groups}, at::kFloat),
+                   inverse = ops::empty_result({batch, groups}, at::kFloat);
+  const ops::ChannelValues scale(channels, weight, 1), shift(channels, bias, 0);
+  ops::unrecorded_kernels().group_norm(
+      {input.const_data_ptr(), out.mutable_data_ptr(), ops::dtype_of(dtype), batch, groups,
+       channels / groups, pixels, scale.data(), shift.data(), static_cast<float>(epsilon),
+       mean.mutable_data_ptr<float>(), inverse.mutable_data_ptr<float>()},
+      ops::threads());
+  return Triple(out, mean.to(*parameter_dtype), inverse.to(*parameter_dtype));
+}
+
+OptionalTensor softmax(const at::Tensor& input, int64_t axis, bool widens) {
+  const at::ScalarType dtype = input.scalar_type();
+  if (widens || !is_readable(input, dtype) || input.dim() == 0 ||
+      (axis != -1 && axis != input.dim() - 1) || !input.is_contiguous()) {
+    return {};
+  }
+  INTEL_EXT_RECORD("row_softmax");
+  at::Tensor out = ops::empty_result(input.sizes(), dtype);
+  ops::unrecorded_kernels().softmax(
+      {input.const_data_ptr(), out.mutable_data_ptr(), ops::dtype_of(dtype),
+       input.numel() / input.size(-1), input.size(-1)},
+      ops::threads());
+  return out;
+}
+
+}  // namespace intel_ext::overrides

@@ -1,0 +1,127 @@
+// Pooling and gating. The kernels are channels-last.
+
+#include <ATen/native/Pool.h>
+
+#include "cpu/table.h"
+#include "ops/checks.h"
+#include "ops/layout.h"
+#include "overrides/kernels.h"
+
+namespace intel_ext::overrides {
+namespace {
+
+bool is_channels_last_image(const at::Tensor& t) {
+  return is_readable(t, t.scalar_type()) && t.dim() == 4 && !t.is_contiguous() &&
+         ops::is_dense_channels_last(t) && ops::looks_channels_last(t);
+}
+
+using Kernel = decltype(ops::Pool::kernel);
+
+// `settings` lacks what the tensors tell.
+void pool(Kernel kernel, const at::Tensor& input, const at::Tensor& out, cpu::Pooling settings) {
+  settings.input = input.const_data_ptr();
+  settings.out = out.mutable_data_ptr();
+  settings.dtype = ops::dtype_of(input);
+  settings.batch = input.size(0);
+  settings.channels = input.size(1);
+  settings.height.input = input.size(2);
+  settings.width.input = input.size(3);
+  ops::launch({ops::Pool{kernel, settings}});
+}
+
+OptionalTensor over_images(const at::Tensor& input, at::OptionalIntArrayRef axes, bool keep_axes,
+                           int64_t divisor) {
+  if (!axes || axes->size() != 2 || !is_channels_last_image(input)) return {};
+  const auto has = [&](int64_t axis) {
+    return std::ranges::count(*axes, axis) + std::ranges::count(*axes, axis - 4) == 1;
+  };
+  if (!has(2) || !has(3)) return {};
+
+  INTEL_EXT_RECORD("pool");
+  const at::DimVector sizes = {input.size(0), input.size(1), 1, 1};
+  at::Tensor out =
+      ops::empty_result(at::IntArrayRef(sizes).slice(0, keep_axes ? 4 : 2), input.scalar_type());
+  cpu::Pooling settings = {};
+  settings.divisor = divisor;
+  pool(&cpu::Kernels::mean_pool, input, out, settings);
+  return out;
+}
+
+OptionalTensor over_windows(Kernel kernel, const at::Tensor& input, at::IntArrayRef sizes,
+                            at::IntArrayRef stride, at::IntArrayRef padding,
+                            at::IntArrayRef dilation, bool ceil_mode, cpu::Pooling settings) {
+  // Stock's channels-first kernels use no vectors, and take longer than changing the layout twice.
+  const bool channels_first = is_readable(input, input.scalar_type()) && input.dim() == 4 &&
+                              input.size(1) >= 8 && input.is_contiguous() &&
+                              !ops::looks_channels_last(input);
+  if (!channels_first && !is_channels_last_image(input)) return {};
+  if (stride.empty()) stride = sizes;
+  for (const at::IntArrayRef values : {sizes, stride, padding, dilation}) {
+    if (values.empty() || values.size() > 2 || std::ranges::max(values) > INT16_MAX) return {};
+  }
+  for (const size_t i : {0, 1}) {
+    const auto get = [&](at::IntArrayRef values) { return values[i % values.size()]; };
+    cpu::Axis& a = i == 0 ? settings.height : settings.width;
+    a = {input.size(2 + i), 0, get(sizes), get(stride), get(padding), get(dilation)};
+    if (std::min({a.kernel, a.stride, a.dilation}) < 1 || a.padding < 0 || a.padding > a.kernel / 2)
+      return {};
+    a.output = at::native::pooling_output_shape(a.input, a.kernel, a.padding, a.stride, a.dilation,
+                                                ceil_mode);
+    if (a.output < 1 || (channels_first && a.kernel < a.stride)) return {};
+  }
+
+  INTEL_EXT_RECORD("pool");
+  at::Tensor out = ops::empty_channels_last(
+      {input.size(0), input.size(1), settings.height.output, settings.width.output},
+      input.scalar_type());
+  pool(kernel, ops::to_channels_last(input), out, settings);
+  return channels_first ? ops::to_channels_first(out) : out;
+}
+
+}  // namespace
+
+OptionalTensor mean(const at::Tensor& input, at::OptionalIntArrayRef axes, bool keep_axes,
+                    std::optional<at::ScalarType> dtype) {
+  return dtype ? std::nullopt : over_images(input, axes, keep_axes, 0);
+}
+
+OptionalTensor sum(const at::Tensor& input, at::OptionalIntArrayRef axes, bool keep_axes,
+                   std::optional<at::ScalarType> dtype) {
+  return dtype ? std::nullopt : over_images(input, axes, keep_axes, 1);
+}
+
+OptionalTensor max_pool2d(const at::Tensor& input, at::IntArrayRef kernel, at::IntArrayRef stride,
+                          at::IntArrayRef padding, at::IntArrayRef dilation, bool ceil_mode) {
+  return over_windows(&cpu::Kernels::max_pool, input, kernel, stride, padding, dilation, ceil_mode,
+                      {});
+}
+
+OptionalTensor avg_pool2d(const at::Tensor& input, at::IntArrayRef kernel, at::IntArrayRef stride,
+                          at::IntArrayRef padding, bool ceil_mode, bool padding_counts,
+                          std::optional<int64_t> divisor) {
+  if (divisor == 0) return {};
+  cpu::Pooling settings = {};
+  settings.divisor = divisor.value_or(0);
+  settings.padding_counts = padding_counts;
+  return over_windows(&cpu::Kernels::average_pool, input, kernel, stride, padding, 1, ceil_mode,
+                      settings);
+}
+
+OptionalTensor mul(const at::Tensor& first, const at::Tensor& second) {
+  if (first.dim() != 4 || second.dim() != 4) return {};
+  const bool gate_first = first.numel() < second.numel();
+  const at::Tensor &input = gate_first ? second : first, &gate = gate_first ? first : second;
+  if (gate.sizes() != at::IntArrayRef{input.size(0), input.size(1), 1, 1} ||
+      !is_channels_last_image(input) || !is_readable(gate, input.scalar_type()) ||
+      !gate.is_contiguous()) {
+    return {};
+  }
+  INTEL_EXT_RECORD("gate");
+  at::Tensor out = ops::empty_channels_last(input.sizes(), input.scalar_type());
+  cpu::Pooling settings = {};
+  settings.factors = gate.const_data_ptr();
+  pool(&cpu::Kernels::gate, input, out, settings);
+  return out;
+}
+
+}  // namespace intel_ext::overrides

@@ -1,0 +1,71 @@
+// torchvision's ROIAlign and NMS. We do not link with it, and so reach its ops by name.
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+#include <mutex>
+
+#include "overrides/kernels.h"
+#include "overrides/overrides.h"
+
+namespace intel_ext::overrides {
+namespace {
+
+// Makes our op's arguments of theirs.
+using Respell = void (*)(torch::jit::Stack& stack);
+
+struct Handover final : c10::OperatorKernel {
+  Handover(const c10::OperatorHandle& theirs, const char* name, Respell respell)
+      : stock(theirs.getComputedKernelForDispatchKey(c10::DispatchKey::CPU)),
+        ours(c10::Dispatcher::singleton().findSchemaOrThrow(name, "")),
+        respell(respell) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                  torch::jit::Stack* stack) {
+    // In other dtypes torchvision rounds its boxes, or refuses.
+    const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+    const auto fits = [&](int i) { return is_readable(arguments[i].toTensor(), at::kFloat); };
+    if (!is_live(kStockOps) || !fits(0) || !fits(1)) return stock.callBoxed(op, keys, stack);
+    if (respell) respell(*stack);
+    ours.callBoxed(stack);
+  }
+
+  c10::SafeKernelFunction stock;
+  c10::OperatorHandle ours;
+  Respell respell;
+};
+
+// From (gradient, rois, scale, bins down, bins across, batch, channels, height, width, ratio,
+// aligned).
+void respell_backward(torch::jit::Stack& stack) {
+  const std::vector<c10::IValue> a = torch::jit::pop(stack, 11);
+  const std::vector<int64_t> sizes = {a[5].toInt(), a[6].toInt(), a[7].toInt(), a[8].toInt()};
+  torch::jit::push(stack, a[0], a[1], a[2], sizes, a[9], a[10], false);
+}
+
+}  // namespace
+
+void cover_torchvision() {
+  static std::mutex mutex;
+  static torch::Library* library = nullptr;
+  const std::lock_guard lock(mutex);
+  const auto find = [](const std::string& name) {
+    const auto op = c10::Dispatcher::singleton().findSchema({"torchvision::" + name, ""});
+    return op && op->hasKernelForDispatchKey(c10::DispatchKey::CPU) ? op : std::nullopt;
+  };
+  if (library || !find("nms")) return;
+  library = new torch::Library(torch::Library::IMPL, "torchvision", c10::DispatchKey::CPU, __FILE__,
+                               __LINE__);
+  Quiet quiet;
+  const auto cover = [&](const char* theirs, size_t arguments, const char* ours, Respell respell) {
+    const auto op = find(theirs);
+    if (!op || op->schema().arguments().size() != arguments) return;
+    library->impl(theirs, torch::CppFunction::makeFromBoxedFunctor(
+                              std::make_unique<Handover>(*op, ours, respell)));
+  };
+  cover("nms", 3, "intel_ext::nms", nullptr);
+  cover("roi_align", 7, "intel_ext::roi_align", nullptr);
+  cover("_roi_align_backward", 11, "intel_ext::_roi_align_backward", respell_backward);
+}
+
+}  // namespace intel_ext::overrides

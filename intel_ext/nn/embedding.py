@@ -1,0 +1,110 @@
+"""Many embedding tables in one call."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_ops = torch.ops.intel_ext
+
+
+class MergedEmbeddingBag(nn.ModuleList):
+    """A list of `nn.EmbeddingBag`s that are all looked up in one call.
+
+    It shares the bags, and has the `state_dict` of a `ModuleList` of them. With `lr`, the backward
+    pass of a module in training mode takes a step of SGD on the rows that were used, and leaves no
+    gradient for an optimizer.
+
+        merged = MergedEmbeddingBag(bags)
+        pooled = merged(indices, offsets)  # a list with an entry for each table, as these two are
+    """
+
+    def __init__(self, bags: Iterable[nn.EmbeddingBag] = (), lr: float | None = None) -> None:
+        super().__init__(bags)
+        if lr is not None and not lr >= 0:
+            raise ValueError(f"MergedEmbeddingBag: lr must be 0 or more, but got {lr}")
+        self.lr = lr
+        self._check_bags()
+
+    @classmethod
+    def from_embeddingbag_list(
+        cls, bags: Iterable[nn.EmbeddingBag], lr: float | None = None
+    ) -> "MergedEmbeddingBag":
+        return cls(bags, lr)
+
+    def _check_bags(self) -> list[Any]:
+        bags: list[Any] = list(self._modules.values())
+        for index, bag in enumerate(bags):
+            if not isinstance(bag, nn.EmbeddingBag):
+                raise TypeError(f"MergedEmbeddingBag: table {index} is no nn.EmbeddingBag: {bag!r}")
+            if (
+                bag.mode == "max"
+                or bag.scale_grad_by_freq
+                or not (bag.padding_idx is bag.max_norm is None)
+            ):
+                raise ValueError(
+                    f"MergedEmbeddingBag: table {index} must sum or average, with no padding_idx, "
+                    "max_norm or scale_grad_by_freq"
+                )
+            if (bag.sparse, bag.include_last_offset) != (
+                bags[0].sparse,
+                bags[0].include_last_offset,
+            ):
+                raise ValueError(
+                    f"MergedEmbeddingBag: table {index} differs from the first in sparse "
+                    "or include_last_offset"
+                )
+        return bags
+
+    def forward(
+        self, indices: Sequence[Tensor], offsets: Sequence[Tensor | None] | None = None
+    ) -> list[Tensor]:
+        """Indices of shape [bags, length] take no offsets."""
+        bags = self._check_bags()
+        offsets = [None] * len(bags) if offsets is None else offsets
+        if not len(indices) == len(offsets) == len(bags) > 0:
+            raise ValueError(
+                f"MergedEmbeddingBag: expected indices and offsets for each of {len(bags)} tables, "
+                f"but got {len(indices)} and {len(offsets)}"
+            )
+        last = bags[0].include_last_offset
+        flat, starts = zip(*map(_flattened, indices, offsets, [last] * len(bags)), strict=True)
+        lookup = flat, starts, [bag.mode == "mean" for bag in bags], last
+        weights = [bag.weight for bag in bags]
+        if self.lr is not None and self.training and torch.is_grad_enabled():
+            return list(_StepInBackward.apply(self, lookup, *weights))
+        pooled: list[Tensor] = _ops.merged_embedding_bag(weights, *lookup, bags[0].sparse)
+        return pooled
+
+
+def _flattened(indices: Tensor, offsets: Tensor | None, last: bool) -> tuple[Tensor, Tensor]:
+    if offsets is not None:
+        return indices, offsets
+    if indices.dim() != 2:
+        raise ValueError("MergedEmbeddingBag: indices need offsets, unless they are [bags, length]")
+    bags, length = indices.shape
+    return indices.flatten(), torch.arange(bags + last, device=indices.device) * length
+
+
+class _StepInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, module: MergedEmbeddingBag, lookup: Any, *weights: Tensor) -> Any:
+        indices, offsets, ctx.mean, ctx.last = lookup
+        ctx.module, ctx.weights = module, weights
+        ctx.save_for_backward(*indices, *offsets)
+        ctx.set_materialize_grads(False)
+        return tuple(_ops.merged_embedding_bag(weights, *lookup))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
+        saved, count = ctx.saved_tensors, len(gradients)
+        tables = zip(ctx.weights, gradients, saved[:count], saved[count:], ctx.mean, strict=True)
+        if trained := [
+            table for table in tables if table[0].requires_grad and table[1] is not None
+        ]:
+            weights, *rest = zip(*trained, strict=True)
+            with torch.no_grad():
+                _ops.merged_embedding_bag_sgd_(weights, *rest, ctx.last, ctx.module.lr)
+            torch.autograd.graph.increment_version(weights)
+        return (None,) * (2 + count)

@@ -1,0 +1,30 @@
+"""The devices that tests run on. A simulated one takes that device's routes with CPU tensors."""
+
+import pytest
+import torch
+
+from intel_ext import _C
+
+REAL = ["cuda", "xpu"]
+# "mps" has no kernels and no fused ops, and so stands for the twin route.
+SIMULATED = ["simulated cuda", "simulated xpu", "simulated mps"]
+
+
+def use(name):
+    """For a fixture: yields the device to put tensors on."""
+    if name in REAL and not torch.get_device_module(name).is_available():
+        pytest.skip(f"this machine has no {name} device")
+    _C.simulate_device(torch.device(name.split()[1] if name in SIMULATED else "cpu"))
+    # TF32 would round the operands to 10 bits.
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield "cpu" if name in SIMULATED else name
+    _C.simulate_device(torch.device("cpu"))
+
+
+def fixture(*names):
+    @pytest.fixture(params=names)
+    def device(request):
+        torch.manual_seed(0)
+        yield from use(request.param)
+
+    return device

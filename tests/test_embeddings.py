@@ -1,0 +1,135 @@
+"""Merged embedding bags and DLRM's interaction, against stock."""
+
+import copy
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from reference import DTYPES, assert_close, assert_same
+from strategies import LAYOUTS, size, tensor
+from torch import nn
+
+from intel_ext.nn import MergedEmbeddingBag
+from intel_ext.nn.functional import interaction
+
+ops = torch.ops.intel_ext
+
+
+@st.composite
+def lookups(draw, dtype=torch.float32):
+    """Bags, and their indices and offsets."""
+    torch.manual_seed(0)
+    shared = {name: draw(st.booleans()) for name in ("sparse", "include_last_offset")}
+    bags, indices, offsets = [], [], []
+    for _ in range(draw(size((1, 4)))):
+        rows, width = draw(size((1, 50))), draw(size((1, 20), (21, 160)))
+        mode = draw(st.sampled_from(["sum", "mean"]))
+        bags.append(nn.EmbeddingBag(rows, width, mode=mode, dtype=dtype, **shared))
+        lengths = torch.randint(draw(size((1, 6))) + 1, (draw(size((1, 9), (100, 300))),))
+        kind = draw(st.sampled_from([torch.int32, torch.int64]))
+        ends = torch.cat([lengths[:1] * 0, lengths.cumsum(0)]).to(kind)
+        square = draw(st.integers(0, 3)) == 0
+        indices.append(torch.randint(rows, (5, 3) if square else (int(ends[-1]),), dtype=kind))
+        offsets.append(None if square else ends if shared["include_last_offset"] else ends[:-1])
+    return bags, indices, offsets
+
+
+def separately(bags, indices, offsets):
+    return [bag(*pair) for bag, *pair in zip(bags, indices, offsets, strict=True)]
+
+
+def backward(pooled):
+    sum((p * torch.linspace(-1, 2, p.shape[1]).bfloat16()).sum() for p in pooled).backward()
+
+
+@settings(max_examples=50)
+@given(call=st.sampled_from(DTYPES).flatmap(lookups), count=st.sampled_from([1, 2, 5]))
+def test_values_and_gradients(target, threads, call, count):
+    threads(count)
+    bags, *lookup = call
+    exact = [copy.deepcopy(bag).double() for bag in bags]
+    results = MergedEmbeddingBag(bags)(*lookup), separately(exact, *lookup)
+    for pair in zip(*results, strict=True):
+        assert_close(*pair)
+    for pooled in results:
+        backward(pooled)
+    for bag, wide in zip(bags, exact, strict=True):
+        assert bag.weight.grad.layout == wide.weight.grad.layout
+        # A sparse gradient's rows are each rounded, as stock's are.
+        if not bag.sparse or bag.weight.dtype == torch.float32:
+            assert_close(bag.weight.grad.to_dense(), wide.weight.grad.to_dense())
+
+
+@settings(max_examples=30)
+@given(call=st.sampled_from([torch.float32, torch.float64]).flatmap(lookups), tied=st.booleans())
+def test_the_fused_step_is_sgds(threads, call, tied):
+    threads(5)
+    bags, indices, offsets = (part + part[:1] * tied for part in call)
+    bags[0].weight.requires_grad_(len(call[0]) < 3)
+    stock = nn.ModuleList(copy.deepcopy(bags))
+    merged, optimizer = MergedEmbeddingBag(bags, lr=0.1), torch.optim.SGD(stock.parameters(), 0.1)
+    for _ in range(2):
+        backward(merged(indices, offsets))
+        optimizer.zero_grad()
+        backward(separately(stock, indices, offsets))
+        optimizer.step()
+    assert_same(dict(merged.state_dict()), dict(stock.state_dict()))
+    assert all(bag.weight.grad is None for bag in bags)
+
+
+@pytest.mark.parametrize(
+    ("indices", "offsets", "message"),
+    [
+        ([0, 5], [0], "index 5, at position 1, is out of range for table 1, which has 5 rows"),
+        ([-1], [0], "index -1"),
+        ([0, 1], [1], "offsets of table 1 must start at 0"),
+        ([0, 1], [0, 3], "offset 1 is 3"),
+        ([0, 1], [0, 2, 1], "offset 2 is 1"),
+        ([0.5], [0], "indices of table 1 to be a vector of int32 or int64"),
+    ],
+)
+def test_bad_indices_are_named(indices, offsets, message):
+    merged = MergedEmbeddingBag([nn.EmbeddingBag(5, 2), nn.EmbeddingBag(5, 2)])
+    good = torch.tensor([0])
+    with pytest.raises((IndexError, RuntimeError), match=message):
+        merged([good, torch.tensor(indices)], [good, torch.tensor(offsets)])
+
+
+@pytest.mark.parametrize("setting", [{"mode": "max"}, {"padding_idx": 0}, {"max_norm": 1.0}])
+def test_bags_that_cannot_be_merged_are_refused(setting):
+    with pytest.raises(ValueError, match="table 0 must sum or average"):
+        MergedEmbeddingBag([nn.EmbeddingBag(5, 2, **setting)])
+
+
+def stock_interaction(*features):
+    stacked = torch.stack(features, 1)
+    rows, columns = torch.tril_indices(len(features), len(features), -1)
+    return torch.cat([features[0], (stacked @ stacked.mT)[:, rows, columns]], 1)
+
+
+@settings(max_examples=40)
+@given(data=st.data(), count=size((1, 4), (5, 40)), dtype=st.sampled_from(DTYPES))
+def test_interaction(target, data, count, dtype):
+    torch.manual_seed(0)
+    shape = data.draw(size((1, 40))), data.draw(size((1, 20), (21, 140)))
+    layout = data.draw(st.sampled_from(LAYOUTS))
+    features = [tensor(shape, layout, dtype).requires_grad_() for _ in range(count)]
+    exact = [feature.detach().double().requires_grad_() for feature in features]
+    results = interaction(*features), stock_interaction(*exact)
+    assert_close(*results)
+    if dtype == torch.float32:
+        for result in results:
+            backward([result])
+        assert_close(*(torch.stack([t.grad for t in side]) for side in (features, exact)))
+
+
+def test_opcheck_and_autocast():
+    weights = [torch.randn(5, 3, requires_grad=True) for _ in range(2)]
+    lookup = [torch.tensor([1, 4, 4])] * 2, [torch.tensor([0, 1])] * 2, [True, False]
+    torch.library.opcheck(ops.merged_embedding_bag.default, (weights, *lookup))
+    torch.library.opcheck(ops.interaction.default, (weights,))
+    step = [w.detach() for w in weights], list(torch.randn(2, 2, 3)), *lookup, False, 0.1
+    torch.library.opcheck(ops.merged_embedding_bag_sgd_.default, step)
+    with torch.autocast("cpu"):
+        assert interaction(*weights).dtype == torch.bfloat16
