@@ -10,11 +10,22 @@ from pathlib import Path as _Path
 
 from . import (
     _native,  # noqa: F401  (first: it checks torch's version before loading C++)
+    compat,
+    cpu,
     nn,
     ops,
 )
 from ._version import __version__
 from .amp import autocast
+from .compat.bert import fast_bert
+from .compat.settings import (
+    FP32MathMode,
+    disable_auto_channels_last,
+    enable_auto_channels_last,
+    get_fp32_math_mode,
+    set_fp32_math_mode,
+)
+from .compat.verbosity import VERBOSE_OFF, VERBOSE_ON, VERBOSE_ON_CREATION, verbose
 from .explain import explain
 from .optimize import optimize, restore
 from .report import Report
@@ -29,6 +40,8 @@ __all__ = [
     "__version__",
     "autocast",
     "cmake_prefix_path",
+    "compat",
+    "cpu",
     "enable_onednn_fusion",
     "enable_overrides",
     "explain",
@@ -37,4 +50,17 @@ __all__ = [
     "optimize",
     "overrides",
     "restore",
+]
+# IPEX's spellings: see docs/migrating.md.
+__all__ += [
+    "VERBOSE_OFF",
+    "VERBOSE_ON",
+    "VERBOSE_ON_CREATION",
+    "FP32MathMode",
+    "disable_auto_channels_last",
+    "enable_auto_channels_last",
+    "fast_bert",
+    "get_fp32_math_mode",
+    "set_fp32_math_mode",
+    "verbose",
 ]

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from . import _C, torchscript
+from . import _C, defaults, torchscript
 from .capture import program, runner
 from .copying import copy_model
 from .fusion import Options
@@ -86,6 +86,7 @@ def optimize(model: Any, *args: Any, **kwargs: Any) -> Any:
         fuse_update_step: have SGD, Adam, AdamW and Adagrad update in one pass over memory.
         split_master_weight_for_bf16: accepted, and changes nothing: the parameters are always
             whole fp32 master weights.
+        concat_linear: accepted, and changes nothing: joining layers would change the model.
         graph_mode: capture whole graphs with `torch.compile`, rather than block by block.
         sample_input: a tensor, a tuple of arguments or a dict of keywords. The model is run on it
             once, so that the first real call is as fast as the rest.
@@ -121,6 +122,7 @@ def _optimize(
     optimize_lstm: bool | None = None,
     fuse_update_step: bool | None = None,
     split_master_weight_for_bf16: bool | None = None,
+    concat_linear: bool | None = None,
     graph_mode: bool | None = None,
     sample_input: Any = None,
 ) -> Any:
@@ -137,14 +139,14 @@ def _optimize(
     if not isinstance(inplace, bool):
         raise TypeError(f"optimize: inplace must be True or False, but got {inplace!r}")
     options = _options(
-        check_dtype("optimize", dtype),
+        check_dtype("optimize", dtype) or defaults.dtype(),
         level,
         conv_bn_folding=conv_bn_folding,
         linear_bn_folding=linear_bn_folding,
         weights_prepack=weights_prepack,
         replace_dropout_with_identity=replace_dropout_with_identity,
         auto_kernel_selection=auto_kernel_selection,
-        channels_last=channels_last,
+        channels_last=defaults.channels_last_switch(channels_last),
         winograd=winograd,
         aten_overrides=aten_overrides,
         optimize_lstm=optimize_lstm,
@@ -152,6 +154,7 @@ def _optimize(
     )
     fuses_step = _is_on(level, "fuse_update_step", fuse_update_step)
     _is_on(level, "split_master_weight_for_bf16", split_master_weight_for_bf16)
+    _is_on(level, "concat_linear", concat_linear)
     if optimizer is not None:
         check_belongs(optimizer, model)
 

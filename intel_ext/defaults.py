@@ -1,0 +1,17 @@
+"""What `optimize` assumes, in this process, for arguments that it is not given."""
+
+import torch
+
+from . import _C
+
+channels_last = True
+fp32_in_bf16 = False
+
+
+def dtype() -> torch.dtype | None:
+    """bf16 costs accuracy, so it stands in for fp32 only where it is the faster of the two."""
+    return torch.bfloat16 if fp32_in_bf16 and _C.active_target() == "avx512_bf16" else None
+
+
+def channels_last_switch(given: bool | None) -> bool | None:
+    return False if given is None and not channels_last else given
