@@ -1,0 +1,206 @@
+"""Run a script, which may be written for IPEX, on chosen cores."""
+
+import argparse
+import ctypes.util
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from ..topology import format_ids, parse_ids, read_topology
+from .arguments import DTYPES, positive
+from .placement import LaunchError, Place, Request, place
+from .supervisor import Job, supervise
+
+_STARTUP = Path(__file__).parent / "startup"
+_ALLOCATORS = {"tcmalloc": ("tcmalloc", "tcmalloc_minimal"), "jemalloc": ("jemalloc",)}
+_FOR_TORCHRUN = ("nnodes", "node_rank", "master_addr", "master_port")
+
+
+def _ids(text: str) -> list[int]:
+    try:
+        return parse_ids(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    def flag(name: str, help: str, *others: str, **settings: Any) -> None:
+        names = [f"--{name}", *others]
+        names += ["--" + n[2:].replace("-", "_") for n in names if "-" in n[2:]]
+        parser.add_argument(*names, help=help, **(settings or {"action": "store_true"}))
+
+    parser.allow_abbrev = False
+    parser.usage = "%(prog)s [FLAGS] SCRIPT [ARGS ...]"
+    count: dict[str, Any] = {"type": positive, "metavar": "N"}
+    flag("ninstances", "copies of the script to run", **count)
+    flag("ncores-per-instance", "cores for each", "--ncore-per-instance", **count)
+    flag("latency-mode", "an instance for each 4 cores")
+    flag("throughput-mode", "an instance for each NUMA node")
+    flag("instance-idx", "run only this one of the instances, from 0", type=int, metavar="I")
+    flag("nodes-list", "the NUMA nodes to use, such as 0,2-3", type=_ids, metavar="LIST")
+    flag("cores-list", "the CPUs to use, such as 0-7,16", type=_ids, metavar="LIST")
+    flag("use-logical-cores", "use every hardware thread of a core", "--use-logical-core")
+    flag("skip-cross-node-cores", "keep each instance within one NUMA node")
+    allocators = ("auto", "default", *_ALLOCATORS)
+    flag("memory-allocator", "the malloc to preload", choices=allocators, default="default")
+    flag("log-dir", "also write each instance's output to a file here", type=Path, metavar="DIR")
+    flag("log-file-prefix", "how those files' names begin", default="run", metavar="TEXT")
+    flag("auto-ipex", "optimize each model when it is first called")
+    flag("dtype", "what --auto-ipex computes in", choices=DTYPES)
+    flag("module", "SCRIPT names a module, as with python -m", "-m")
+    flag("no-python", "SCRIPT is a program to run as it is")
+    flag("nnodes", "machines; hands over to torchrun", **count)
+    flag("nprocs-per-node", "ranks on each; hands over to torchrun", "--nproc-per-node", **count)
+    flag("node-rank", "this machine's number, for torchrun", type=int, metavar="I")
+    flag("master-addr", "the address of machine 0, for torchrun", metavar="HOST")
+    flag("master-port", "its port, for torchrun", **count)
+
+
+def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+    """Argparse never sees the script's arguments: it would drop a `--`, or claim a flag."""
+    end = 0
+    while end < len(words) and words[end].startswith("-") and words[end] != "--":
+        action = parser._option_string_actions.get(words[end])
+        end += 2 if action and action.nargs != 0 else 1
+    options = parser.parse_args(words[:end])
+    options.command = words[end + (words[end : end + 1] == ["--"]) :]
+    if not options.command:
+        parser.error("name the script to run")
+    return options
+
+
+def _find_allocator(name: str) -> str | None:
+    for library in _ALLOCATORS[name]:
+        for prefix in filter(None, (sys.prefix, os.environ.get("CONDA_PREFIX"))):
+            if found := sorted(Path(prefix, "lib").glob(f"lib{library}.so*")):
+                return str(found[0])
+        if installed := ctypes.util.find_library(library):
+            return installed
+    return None
+
+
+def _allocator(choice: str) -> str | None:
+    if choice == "default":
+        return None
+    if choice == "auto":
+        return next(filter(None, map(_find_allocator, _ALLOCATORS)), None)
+    if library := _find_allocator(choice):
+        return library
+    raise LaunchError(
+        f"--memory-allocator {choice}: lib{choice}.so is neither in this Python environment "
+        "nor among the system's libraries"
+    )
+
+
+def _environment(options: argparse.Namespace, ranks: list[Place]) -> dict[str, str]:
+    environment = dict(os.environ)
+    first = {"PYTHONPATH": str(_STARTUP), "LD_PRELOAD": _allocator(options.memory_allocator)}
+    for name, entry in first.items():
+        if entry:
+            environment[name] = os.pathsep.join(filter(None, (entry, environment.get(name))))
+    if options.log_dir:
+        environment["PYTHONUNBUFFERED"] = "1"
+    if ranks:
+        environment.pop("LOCAL_RANK", None)
+    dtype = str(DTYPES[options.dtype or "float32"]).removeprefix("torch.")
+    # For startup/sitecustomize.py.
+    environment["INTEL_EXT_RUN"] = json.dumps(
+        {
+            "auto_dtype": dtype if options.auto_ipex else None,
+            "ranks": [(rank.cpus, rank.threads) for rank in ranks],
+        }
+    )
+    return environment
+
+
+def _check(options: argparse.Namespace, distributed: bool) -> None:
+    if options.dtype and not options.auto_ipex:
+        raise LaunchError("--dtype needs --auto-ipex; a script that calls optimize picks its own")
+    if options.no_python and (options.module or distributed):
+        raise LaunchError("--no-python goes with neither --module nor torchrun's flags")
+    if not (options.module or options.no_python or os.path.exists(options.command[0])):
+        raise LaunchError(f"there is no script '{options.command[0]}'")
+    if distributed and (options.ninstances or options.instance_idx is not None):
+        raise LaunchError(
+            "with torchrun's flags, give --nprocs-per-node rather than --ninstances or "
+            "--instance-idx"
+        )
+    machines = options.nnodes or 1
+    if machines > 1 and (options.node_rank is None or not options.master_addr):
+        raise LaunchError("several machines need --master-addr, and a --node-rank on each")
+    if not 0 <= (options.node_rank or 0) < machines:
+        raise LaunchError(f"--node-rank must be from 0 to {machines - 1}")
+
+
+def _places(options: argparse.Namespace, distributed: bool) -> list[Place]:
+    instances = options.ninstances or options.nprocs_per_node
+    chosen = instances or options.ncores_per_instance or options.latency_mode
+    request = Request(
+        instances=instances,
+        cores_each=options.ncores_per_instance,
+        latency_mode=options.latency_mode,
+        throughput_mode=options.throughput_mode or (distributed and not chosen),
+        logical_cores=options.use_logical_cores,
+        within_nodes=options.skip_cross_node_cores,
+        nodes=options.nodes_list,
+        cores=options.cores_list,
+    )
+    return place(read_topology(), request)
+
+
+def _torchrun(options: argparse.Namespace, ranks: int) -> list[str]:
+    given = {name: vars(options)[name] for name in _FOR_TORCHRUN}
+    flags = [f"--{name}={value}" for name, value in given.items() if value is not None]
+    if options.master_addr is None and options.master_port is None:
+        flags += ["--standalone", "--local-addr=127.0.0.1"]  # on any free port
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *flags]
+
+
+def jobs(options: argparse.Namespace) -> list[Job]:
+    """The processes to start."""
+    names = (*_FOR_TORCHRUN, "nprocs_per_node")
+    distributed = any(vars(options)[name] is not None for name in names)
+    _check(options, distributed)
+    places = _places(options, distributed)
+    environment = _environment(options, places if distributed else [])
+    python = [] if options.no_python else [sys.executable]
+    command = [*python, *["-m"] * options.module, *options.command]
+    if distributed:
+        # After `--`, torchrun reads none of the script's arguments as its own.
+        command = [*_torchrun(options, len(places)), "--no-python", "--", *command]
+        places = [Place(tuple(cpu for rank in places for cpu in rank.cpus), places[0].threads)]
+    if options.instance_idx not in (None, *range(len(places))):
+        raise LaunchError(f"--instance-idx must be from 0 to {len(places) - 1}")
+
+    stem = f"{options.log_file_prefix}_{time.strftime('%Y%m%d%H%M%S')}"
+    result = []
+    for index, own in enumerate(places):
+        if options.instance_idx in (None, index):
+            variables = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(own.threads))
+            variables["INTEL_EXT_INSTANCE"] = str(index)
+            name = f"{stem}_instance_{index}_cores_{min(own.cpus)}-{max(own.cpus)}.log"
+            log = options.log_dir and options.log_dir / name
+            result.append(Job(command, environment | variables, own.cpus, log))
+    return result
+
+
+def run(options: argparse.Namespace) -> int:
+    planned = jobs(options)
+    if options.log_dir:
+        try:
+            options.log_dir.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise LaunchError(f"--log-dir '{options.log_dir}': {error.strerror}") from None
+    for job in planned:
+        print(
+            "intel-ext: instance {INTEL_EXT_INSTANCE}, {OMP_NUM_THREADS} thread(s) on CPU".format(
+                **job.environment
+            ),
+            format_ids(job.cpus),
+            file=sys.stderr,
+            flush=True,
+        )
+    return supervise(planned)
