@@ -29,7 +29,7 @@ class Loaded:
     kwargs: dict[str, Any]
 
 
-def _with_random_weights(model: nn.Module, source: str, input: torch.Tensor) -> Loaded:
+def with_random_weights(model: nn.Module, source: str, input: torch.Tensor) -> Loaded:
     # Without real statistics in its norms, a random network's activations decay to denormals.
     model.eval()
     norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
@@ -54,7 +54,7 @@ def _torchvision(request: Request) -> Loaded | None:
     model = builder(weights=None, **({"weights_backbone": None} if has_backbone else {}))
     side = request.size or getattr(model, "image_size", 224)
     frames = (16,) if "video" in home else ()
-    return _with_random_weights(
+    return with_random_weights(
         model, "torchvision", torch.randn(request.batch, 3, *frames, side, side)
     )
 
@@ -68,7 +68,7 @@ def _timm(request: Request) -> Loaded | None:
     model = timm.create_model(name)
     channels, *sides = model.pretrained_cfg["input_size"]
     sides = [request.size or side for side in sides]
-    return _with_random_weights(model, "timm", torch.randn(request.batch, channels, *sides))
+    return with_random_weights(model, "timm", torch.randn(request.batch, channels, *sides))
 
 
 def _hugging_face(request: Request) -> Loaded | None:

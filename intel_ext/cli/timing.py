@@ -1,0 +1,22 @@
+"""Timing a call, and saying how far a benchmark has come."""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+
+def progress(text: str) -> None:
+    end = "\r" if sys.stderr.isatty() else "\n"
+    print(f"{text:40}" if end == "\r" else text, end=end, file=sys.stderr, flush=True)
+
+
+def turn(call: Callable[[], Any]) -> float:
+    """The median time of as many calls as fit in a tenth of a second."""
+    times: list[float] = []
+    while sum(times) < 0.1:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
