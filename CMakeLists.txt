@@ -5,6 +5,7 @@ project(intel_ext LANGUAGES CXX)
 set(INTEL_EXT_TORCH_DIR "" CACHE PATH "torch's package or a libtorch folder, if not in CMAKE_PREFIX_PATH")
 option(INTEL_EXT_PYTHON "Build the Python module" OFF)
 option(INTEL_EXT_DEVELOP "Add the test-only 'wide' target and treat warnings as errors" OFF)
+option(INTEL_EXT_UNITY "Compile a folder at a time: faster at first, slower after an edit" ON)
 
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
   message(FATAL_ERROR "intel_ext runs on Linux only, and this is ${CMAKE_SYSTEM_NAME}.")
@@ -41,6 +42,12 @@ target_include_directories(intel_ext_pt_cpu PUBLIC csrc csrc/include)
 target_compile_definitions(intel_ext_pt_cpu PUBLIC AT_PER_OPERATOR_HEADERS)
 # Parsing torch's headers is most of the build's time.
 target_precompile_headers(intel_ext_pt_cpu PRIVATE <ATen/core/Tensor.h>)
+set_target_properties(intel_ext_pt_cpu PROPERTIES UNITY_BUILD ${INTEL_EXT_UNITY} UNITY_BUILD_MODE GROUP)
+foreach(source IN LISTS op_sources)
+  get_filename_component(folder "${source}" DIRECTORY)
+  get_filename_component(folder "${folder}" NAME)
+  set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${folder})
+endforeach()
 
 # at::parallel_for is an OpenMP region in a header, and its threads must be torch's own.
 find_package(OpenMP REQUIRED)
@@ -66,6 +73,6 @@ if(INTEL_EXT_PYTHON)
   # pybind11 is the copy among torch's headers: the two must agree on its ABI.
   target_link_libraries(_C PRIVATE intel_ext_pt_cpu "${INTEL_EXT_TORCH_DIR}/lib/libtorch_python.so")
   target_precompile_headers(_C PRIVATE csrc/python/bindings.h)
-  set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
+  set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN/lib" UNITY_BUILD ${INTEL_EXT_UNITY})
   install(TARGETS _C LIBRARY DESTINATION .)
 endif()

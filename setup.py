@@ -132,7 +132,8 @@ class CMakeBuild(build_ext):
             "INTEL_EXT_DEVELOP": "ON" if develop else "OFF",
         }
         python = {"INTEL_EXT_PYTHON": "ON", "Python_EXECUTABLE": sys.executable}
-        cmake(ROOT, tree, settings | python, package)
+        edited = develop and not os.environ.get("CI")
+        cmake(ROOT, tree, settings | python | {"INTEL_EXT_UNITY": not edited}, package)
         no_cuda = build_cuda(tree / "cuda", settings, package)
         (package / "_build_info.py").write_text(f"TORCH = {torch_version!r}\nCUDA = {no_cuda!r}\n")
 

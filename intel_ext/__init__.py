@@ -3,7 +3,7 @@
     import intel_ext
     model = intel_ext.optimize(model)
 
-The names in `__all__`, here and in `nn` and `ops`, are public. Every other module is private.
+The names in `__all__`, here and in `nn`, `ops`, `compat` and `cpu`, are public. No others are.
 """
 
 from pathlib import Path as _Path

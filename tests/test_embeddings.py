@@ -10,7 +10,7 @@ from reference import DTYPES, assert_close, assert_same
 from strategies import LAYOUTS, size, tensor
 from torch import nn
 
-from intel_ext.nn import MergedEmbeddingBag
+from intel_ext.nn import MergedEmbeddingBag, modules
 from intel_ext.nn.functional import interaction
 
 ops = torch.ops.intel_ext
@@ -133,3 +133,10 @@ def test_opcheck_and_autocast():
     torch.library.opcheck(ops.merged_embedding_bag_sgd_.default, step)
     with torch.autocast("cpu"):
         assert interaction(*weights).dtype == torch.bfloat16
+
+
+def test_ipexs_name_for_the_fused_step_takes_steps():
+    bag = nn.EmbeddingBag.from_pretrained(torch.zeros(2, 1), freeze=False)
+    merged = modules.MergedEmbeddingBagWithSGD.from_embeddingbag_list([bag])
+    merged([torch.tensor([[1]])])[0].sum().backward()
+    assert_same(bag.weight.detach(), torch.tensor([[0], [-0.01]]))

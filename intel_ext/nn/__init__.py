@@ -1,6 +1,6 @@
 """Modules that run on intel_ext's kernels."""
 
-from . import functional
+from . import functional, modules
 from .detection import FrozenBatchNorm2d, RoIAlign
 from .embedding import MergedEmbeddingBag
 from .fused import FusedConv, FusedLinear
@@ -12,4 +12,5 @@ __all__ = [
     "MergedEmbeddingBag",
     "RoIAlign",
     "functional",
+    "modules",
 ]

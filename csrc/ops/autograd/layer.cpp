@@ -12,8 +12,6 @@
 namespace intel_ext::ops {
 namespace {
 
-enum Argument { kInput, kWeight, kBias, kBefore, kCall, kArguments };
-
 struct LayerCall {
   Layer layer;
   std::optional<Geometry> geometry;
@@ -35,6 +33,8 @@ struct LayerState : NodeState {
 
 // With a bias, `before`, and no activation or one that saves its result.
 struct FusedLayer : torch::autograd::Function<FusedLayer> {
+  enum Argument { kInput, kWeight, kBias, kBefore, kCall, kArguments };
+
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
                             const at::Tensor& weight, const OptionalTensor& bias,
                             const OptionalTensor& before, const LayerCall* call) {
