@@ -43,6 +43,8 @@ target_compile_definitions(intel_ext_pt_cpu PUBLIC AT_PER_OPERATOR_HEADERS)
 # Parsing torch's headers is most of the build's time.
 target_precompile_headers(intel_ext_pt_cpu PRIVATE <ATen/core/Tensor.h>)
 set_target_properties(intel_ext_pt_cpu PROPERTIES UNITY_BUILD ${INTEL_EXT_UNITY} UNITY_BUILD_MODE GROUP)
+# In a folder's one file, GCC takes each source for a header.
+target_compile_options(intel_ext_pt_cpu PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 foreach(source IN LISTS op_sources)
   get_filename_component(folder "${source}" DIRECTORY)
   get_filename_component(folder "${folder}" NAME)

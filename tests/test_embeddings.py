@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from reference import DTYPES, assert_close, assert_same
 from strategies import LAYOUTS, size, tensor
 from torch import nn
+from torch.nn.utils import prune
 
 from intel_ext.nn import MergedEmbeddingBag, modules
 from intel_ext.nn.functional import interaction
@@ -126,7 +127,7 @@ def test_interaction(target, data, count, dtype):
 
 def test_opcheck_and_autocast():
     weights = [torch.randn(5, 3, requires_grad=True) for _ in range(2)]
-    lookup = [torch.tensor([1, 4, 4])] * 2, [torch.tensor([0, 1])] * 2, [True, False]
+    lookup = [torch.tensor([1, 4, 4])] * 2, [torch.tensor([0, 1])] * 2, [1, 0]
     torch.library.opcheck(ops.merged_embedding_bag.default, (weights, *lookup))
     torch.library.opcheck(ops.interaction.default, (weights,))
     step = [w.detach() for w in weights], list(torch.randn(2, 2, 3)), *lookup, False, 0.1
@@ -140,3 +141,29 @@ def test_ipexs_name_for_the_fused_step_takes_steps():
     merged = modules.MergedEmbeddingBagWithSGD.from_embeddingbag_list([bag])
     merged([torch.tensor([[1]])])[0].sum().backward()
     assert_same(bag.weight.detach(), torch.tensor([[0], [-0.01]]))
+
+
+def test_a_low_precision_table_keeps_many_small_steps():
+    bag = nn.EmbeddingBag.from_pretrained(torch.ones(2, 1).bfloat16(), freeze=False)
+    merged = MergedEmbeddingBag([bag, bag], lr=1e-3)[:1]
+    merged([torch.zeros(200, 1, dtype=torch.int64)])[0].sum().backward()
+    assert_close(bag.weight, torch.tensor([[0.8], [1]]))
+
+
+def test_pruned_tables_are_called_and_refuse_the_fused_step():
+    bag, indices = nn.EmbeddingBag(4, 3), torch.tensor([[1, 2]])
+    prune.l1_unstructured(bag, "weight", 0.3)
+    nn.init.normal_(bag.weight_orig)
+    assert_same(MergedEmbeddingBag([bag])([indices])[0], bag(indices))
+    with pytest.raises(ValueError, match="hooks or a computed weight"):
+        MergedEmbeddingBag([bag], lr=0.1)([indices])
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::torch.jit.TracerWarning")
+def test_it_can_be_traced():
+    merged, first, second = (
+        MergedEmbeddingBag([nn.EmbeddingBag(9, 3)]),
+        *torch.randint(9, (2, 4, 2)),
+    )
+    traced = torch.jit.trace(merged, ([first],), strict=False, check_trace=False)
+    assert_same(list(traced([second])), merged([second]))

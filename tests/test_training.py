@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from reference import ACTIVATIONS, assert_close, assert_same, rms_error
 from sklearn.datasets import load_digits
 from torch import nn
+from torch._dynamo import compiled_autograd
 from torch.utils.checkpoint import checkpoint
 from torchvision.models.resnet import Bottleneck
 from transformers import BertConfig, BertModel
@@ -336,3 +337,44 @@ def test_real_digits_are_learned_as_by_stock(make):
         our_curve, our_accuracy = train(model, dtype)
         assert our_accuracy >= accuracy - 0.01
         assert (our_curve - curve).abs().max() < (5e-3 if dtype == torch.float32 else 0.1)
+
+
+@pytest.mark.parametrize("view_first", [False, True])
+def test_running_statistics_are_read_after_their_update(view_first):
+    def forward(self, x):
+        y = self.a(x)
+        early = self.bn.running_mean.view(1, -1, 1, 1)
+        return self.bn(y) + (y - (early if view_first else self.bn.running_mean[:, None, None]))
+
+    check(block(forward), image())
+
+
+@pytest.mark.parametrize("name", ["PReLU", "ReLU", "GELU"])
+def test_an_activation_after_a_norm_in_low_precision(name):
+    model = nn.Sequential(conv(), nn.BatchNorm2d(8), getattr(nn, name)(), conv())
+    optimized, x = intel_ext.optimize(model, torch.bfloat16), image()
+    exact = outcome(model, x)[1]
+    assert rms_error(outcome(optimized, x)[1], exact) < 0.1 * rms_error(exact, 0 * exact)
+
+
+def test_writes_between_the_passes_are_allowed_and_refused_as_in_stock():
+    def forward(self, x):
+        y = (self.bn(self.a(x)) * 2).permute(0, 3, 2, 1)
+        y += self.linear(y)
+        return y
+
+    optimized = check(block(forward, linear=nn.Linear(8, 8)), image())
+    loss = optimized(image()).sum()
+    nn.init.ones_(optimized.bn.weight)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_compiled_autograd():
+    def loss(model, x):
+        result = model(x).square().mean()
+        with compiled_autograd._enable(torch.compile(backend="eager")):
+            result.backward(retain_graph=True)
+        return result
+
+    check(net(), image(), loss)

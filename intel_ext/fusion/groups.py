@@ -32,6 +32,9 @@ def _is_pooled(node: Node) -> bool:
     return call is not None and call.name in ("adaptive_avg_pool2d", "mean")
 
 
+_is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+
+
 def _stored(value: object) -> Any:
     """The model's tensor that the node reads, if it is known."""
     meta = value.meta if isinstance(value, Node) else {}
@@ -81,6 +84,8 @@ class _Chain:
         made_since: set[Node] = set()
         node = self.nodes[0].next
         while node is not end:
+            if node.op != "get_attr" and node not in self.nodes and self._has_watched_statistics():
+                return False
             call = describe(node)
             if call is not None and call.kind is Kind.BATCH_NORM:
                 # It writes to its running statistics.
@@ -98,6 +103,17 @@ class _Chain:
                     made_since.add(node)
             node = node.next
         return True
+
+    def _has_watched_statistics(self) -> bool:
+        """Whether it writes to running statistics that something else in the graph reads."""
+        own = [self.operands[name] for name in ("mean", "var") if self.group.is_norm]
+        written = [_stored(node) for node in own if node is not None]
+        if any(tensor is None for tensor in written) or any(n and len(n.users) > 1 for n in own):
+            return True
+        others = (
+            _stored(node) for node in self.nodes[0].graph.nodes if written and node not in own
+        )
+        return any(isinstance(o, torch.Tensor) and _is_alias(o, t) for o in others for t in written)
 
     def _is_apart_from(self, *statistics: object) -> bool:
         written = [_stored(value) for value in statistics if value is not None]

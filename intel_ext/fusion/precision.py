@@ -18,8 +18,8 @@ _HARMLESS |= {"relu", "relu6", "leaky_relu", "gelu", "silu", "sigmoid", "hardsig
 
 def _tolerates(user: Node, value: Node, narrow: set[Node]) -> bool:
     if group := user.meta.get("group"):
-        # A norm's result has the dtype of its operands.
-        if group.is_norm and user not in narrow:
+        # A norm's result has the dtype of its operands, which a slope must have too.
+        if group.is_norm and (user not in narrow or group.tail.activation == "prelu"):
             return False
         places = {name for name, arg in zip(OPERANDS, user.args, strict=True) if arg is value}
         return places <= {"input", "before", "after"}

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .fused import is_observed
+
 _ops = torch.ops.intel_ext
 
 
@@ -32,6 +34,12 @@ class MergedEmbeddingBag(nn.ModuleList):
         cls, bags: Iterable[nn.EmbeddingBag], lr: float | None = None
     ) -> "MergedEmbeddingBag":
         return cls(bags, lr)
+
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        if isinstance(found, MergedEmbeddingBag):
+            found.lr = self.lr
+        return found
 
     def _check_bags(self) -> list[Any]:
         bags: list[Any] = list(self._modules.values())
@@ -68,9 +76,15 @@ class MergedEmbeddingBag(nn.ModuleList):
                 f"MergedEmbeddingBag: expected indices and offsets for each of {len(bags)} tables, "
                 f"but got {len(indices)} and {len(offsets)}"
             )
+        if any(is_observed(bag) or "weight" not in bag._parameters for bag in bags):
+            if self.lr is not None:
+                raise ValueError(
+                    "MergedEmbeddingBag: with lr, no table may have hooks or a computed weight"
+                )
+            return [bag(*pair) for bag, *pair in zip(bags, indices, offsets, strict=True)]
         last = bags[0].include_last_offset
         flat, starts = zip(*map(_flattened, indices, offsets, [last] * len(bags)), strict=True)
-        lookup = flat, starts, [bag.mode == "mean" for bag in bags], last
+        lookup = flat, starts, [int(bag.mode == "mean") for bag in bags], last
         weights = [bag.weight for bag in bags]
         if self.lr is not None and self.training and torch.is_grad_enabled():
             return list(_StepInBackward.apply(self, lookup, *weights))

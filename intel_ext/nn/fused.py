@@ -45,7 +45,7 @@ def check_dtype(caller: str, dtype: object) -> torch.dtype | None:
     return None if dtype == torch.float32 else dtype
 
 
-def _is_observed(module: nn.Module) -> bool:
+def is_observed(module: nn.Module) -> bool:
     hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
     return "forward" in vars(module) or any(getattr(module, name) for name in hooks)
 
@@ -123,7 +123,7 @@ class FusedLayer(nn.Module):
             return None
         if type(layer) not in self._LAYERS or type(activation) not in _ACTIVATIONS:
             return None
-        if any(_is_observed(child) for child in self.children()):
+        if any(is_observed(child) for child in self.children()):
             return None
         geometry = self._geometry()
         if geometry is None and not isinstance(layer, nn.Linear):

@@ -50,9 +50,9 @@ void sum_some(const Bags b, int64_t first, int64_t end) {
   }
 }
 
-// Each of `shares`, a power of two, takes the rows that leave its own remainder.
-template <Dtype kDtype>
+// Each of `shares`, a power of two, takes the rows that leave its own remainder. The table is fp32.
 void spread_share(const Bags b, float factor, int64_t share, int64_t shares) {
+  constexpr Dtype kDtype = Dtype::f32;
   const auto is_ours = [&](int64_t i) { return (b.indices[i] & (shares - 1)) == share; };
   for (int64_t bag = 0; bag < b.count; ++bag) {
     const auto [first, rows] = bag_at(b, bag);
@@ -103,10 +103,7 @@ void spread_bags(const Bags* bags, int64_t tables, float factor, const Threads& 
   while (shares * tables < workers) shares *= 2;
   parallel(threads, workers, tables * shares, [&](Tasks& tasks) {
     for (int64_t task; (task = tasks.next()) >= 0;) {
-      const Bags& b = bags[task / shares];
-      with_dtype(b.table.dtype, [&](auto dtype) {
-        spread_share<decltype(dtype)::kDtype>(b, factor, task % shares, shares);
-      });
+      spread_share(bags[task / shares], factor, task % shares, shares);
     }
   });
 }

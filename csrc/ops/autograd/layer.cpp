@@ -123,10 +123,9 @@ struct FusedLayer : torch::autograd::Function<FusedLayer> {
 
 namespace {
 
-bool is_plain(const Layer& layer) {
+bool is_all_plain(const Layer& layer) {
   bool plain = true;
-  layer.for_each_tensor(
-      [&](const char*, const at::Tensor& t) { plain = plain && ops::is_plain(t); });
+  layer.for_each_tensor([&](const char*, const at::Tensor& t) { plain = plain && is_plain(t); });
   return plain;
 }
 
@@ -135,7 +134,7 @@ bool is_plain(const Layer& layer) {
 bool has_nodes(const Layer& layer, at::SymIntArrayRef result) {
   const bool plain = layer.operands.input.is_cpu() && has_kernels(layer.compute_dtype()) &&
                      has_kernels(layer.result_dtype()) &&
-                     (is_plain(layer) || layer.result_dtype() != at::kFloat);
+                     (is_all_plain(layer) || layer.result_dtype() != at::kFloat);
   const auto is_fixed = [](const OptionalTensor& t) { return !given(t) || !t->requires_grad(); };
   return plain && is_fixed(layer.epilogue.norm_mean) && is_fixed(layer.epilogue.norm_var) &&
          residuals_fit(layer.epilogue, result);
@@ -149,6 +148,8 @@ at::Tensor in_nodes(const char* op, LayerCall call, int64_t channel_axis) {
   // A packed copy would be stale after the next update.
   policy.prepack &= !operands.weight.requires_grad();
   operands.input = operands.input.to(*policy.dtype);
+  // Stock saves this copy, and so lets the original be written to.
+  if (!call.geometry && operands.input.dim() > 2) operands.input = operands.input.contiguous();
   if (head.activation == "none" && head.after_op == "add" && !given(head.before)) {
     std::swap(head.before, head.after);
   }
@@ -156,7 +157,7 @@ at::Tensor in_nodes(const char* op, LayerCall call, int64_t channel_axis) {
   const bool has_tail =
       given(head.norm_mean) || given(head.after) ||
       !(head.activation == "none" || find_activation(op, head.activation).saves_result());
-  TailCall tail = {op, {}, false, channel_axis, channels_first, !is_plain(call.layer)};
+  TailCall tail = {op, {}, false, channel_axis, channels_first, !is_all_plain(call.layer)};
   if (has_tail) {
     tail.epilogue = std::exchange(head, {});
     // The bias goes where the activation's gradient is made, if nothing lies between them.

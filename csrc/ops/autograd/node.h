@@ -1,6 +1,7 @@
 // What our autograd nodes share.
 #pragma once
 
+#include <ATen/ops/from_blob.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 
@@ -19,18 +20,21 @@ struct NodeScope {
 };
 
 // What a node keeps besides its saved tensors. Its optional tensors are its first arguments.
-struct NodeState : torch::CustomClassHolder {
+struct NodeState {
   template <class State>
   static State& make(AutogradContext* context, std::initializer_list<bool> given) {
-    auto state = c10::make_intrusive<State>();
+    // As a tensor, which compiled autograd can hand back to us where a capsule would stop it.
+    State* state = new State();
+    const at::Tensor owner = at::from_blob(
+        state, {sizeof(State)}, [](void* data) { delete static_cast<State*>(data); }, at::kByte);
+    context->saved_data["state"] = owner;
     state->is_given = given;
-    context->saved_data["state"] = c10::IValue::make_capsule(state);
     return *state;
   }
 
   template <class State>
   static const State& of(AutogradContext* context) {
-    return static_cast<const State&>(*context->saved_data["state"].toCapsule());
+    return *static_cast<const State*>(context->saved_data["state"].toTensor().const_data_ptr());
   }
 
   // Autograd counts only the tensors that were given.

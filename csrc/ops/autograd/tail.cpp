@@ -224,8 +224,11 @@ struct FusedTail : torch::autograd::Function<FusedTail> {
     };
     const bool norm_reads =
         s.has_norm && (s.batch_statistics || (weight && weight->requires_grad()));
-    context->save_for_backward({keep(norm_reads || multiplies || (activates && !before), input),
-                                keep(activates && before, out), keep(multiplies, after)});
+    context->save_for_backward(
+        {keep(norm_reads || multiplies || (activates && !before), input),
+         keep(activates && before, out), keep(multiplies, after),
+         // Only so that autograd refuses a pass after they were written to, as in stock.
+         keep(weight.has_value(), weight), keep(slope.has_value(), slope)});
     return out;
   }
 

@@ -15,7 +15,7 @@ std::pair<at::Tensor, at::Tensor> Lookup::memberships(at::ScalarType dtype) cons
 }
 
 bool check_tables(at::TensorList weights, at::TensorList indices, at::TensorList offsets,
-                  const c10::List<bool>& mean) {
+                  at::IntArrayRef mean) {
   const size_t count = weights.size();
   TORCH_CHECK(
       count > 0 && indices.size() == count && offsets.size() == count && mean.size() == count,
@@ -45,7 +45,7 @@ bool check_tables(at::TensorList weights, at::TensorList indices, at::TensorList
 }
 
 std::vector<Lookup> checked_lookups(at::TensorList weights, at::TensorList indices,
-                                    at::TensorList offsets, const c10::List<bool>& mean,
+                                    at::TensorList offsets, at::IntArrayRef mean,
                                     bool include_last_offset) {
   const auto dense = [](const at::Tensor& t) {
     return t.scalar_type() == at::kLong && t.is_contiguous() ? t : t.to(at::kLong).contiguous();
@@ -53,8 +53,8 @@ std::vector<Lookup> checked_lookups(at::TensorList weights, at::TensorList indic
   std::vector<Lookup> lookups;
   lookups.reserve(weights.size());
   for (size_t table = 0; table < weights.size(); ++table) {
-    Lookup& l =
-        lookups.emplace_back(Lookup{dense(indices[table]), dense(offsets[table]), mean.get(table)});
+    Lookup& l = lookups.emplace_back(
+        Lookup{dense(indices[table]), dense(offsets[table]), mean[table] != 0});
     const at::Tensor index_values = l.indices.is_cpu() ? l.indices : l.indices.cpu();
     const at::Tensor offset_values = l.offsets.is_cpu() ? l.offsets : l.offsets.cpu();
     const int64_t* offset = offset_values.const_data_ptr<int64_t>();

@@ -22,11 +22,11 @@ struct Lookup {
 
 // Throws unless the lists and shapes fit one another. Returns whether the kernels can take them.
 bool check_tables(at::TensorList weights, at::TensorList indices, at::TensorList offsets,
-                  const c10::List<bool>& mean);
+                  at::IntArrayRef mean);
 
 // Throws if an index or an offset is out of range.
 std::vector<Lookup> checked_lookups(at::TensorList weights, at::TensorList indices,
-                                    at::TensorList offsets, const c10::List<bool>& mean,
+                                    at::TensorList offsets, at::IntArrayRef mean,
                                     bool include_last_offset);
 
 // `table` and `pooled` have dense rows.

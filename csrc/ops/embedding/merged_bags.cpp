@@ -1,6 +1,7 @@
 // intel_ext::merged_embedding_bag, its gradient, and the step of SGD that needs none.
 
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
+#include <ATen/ops/_unique.h>
 #include <ATen/ops/embedding_bag.h>
 #include <torch/library.h>
 
@@ -34,7 +35,7 @@ at::Tensor row_gradients(const Lookup& lookup, const at::Tensor& gradient) {
 }
 
 struct BagState : NodeState {
-  std::vector<bool> mean;
+  std::vector<int64_t> mean;
   std::vector<int64_t> rows;
   bool sparse;
 };
@@ -71,9 +72,8 @@ struct MergedBags : torch::autograd::Function<MergedBags> {
       if (!gradient.defined() || !context->needs_input_grad(i)) continue;
       const at::DimVector sizes = {s.rows[i], gradient.size(1)};
       // Checked again, since a write through `.data` changes no version.
-      const Lookup lookup =
-          checked_lookups({gradient.new_empty({s.rows[i], 0})}, {saved[2 * i]}, {saved[2 * i + 1]},
-                          c10::List<bool>({s.mean[i]}), false)[0];
+      const Lookup lookup = checked_lookups({gradient.new_empty({s.rows[i], 0})}, {saved[2 * i]},
+                                            {saved[2 * i + 1]}, {s.mean[i]}, false)[0];
       if (s.sparse) {
         results[i] = at::_sparse_coo_tensor_unsafe(lookup.indices.unsqueeze(0),
                                                    row_gradients(lookup, gradient), sizes);
@@ -94,13 +94,13 @@ struct MergedBags : torch::autograd::Function<MergedBags> {
 namespace {
 
 std::vector<at::Tensor> merged_embedding_bag(at::TensorList weights, at::TensorList indices,
-                                             at::TensorList offsets, c10::List<bool> mean,
+                                             at::TensorList offsets, at::IntArrayRef mean,
                                              bool include_last_offset, bool sparse) {
   if (!check_tables(weights, indices, offsets, mean)) {
     std::vector<at::Tensor> results;
     for (size_t i = 0; i < weights.size(); ++i) {
       results.push_back(
-          std::get<0>(at::embedding_bag(weights[i], indices[i], offsets[i], false, mean.get(i),
+          std::get<0>(at::embedding_bag(weights[i], indices[i], offsets[i], false, mean[i] != 0,
                                         sparse, {}, include_last_offset)));
     }
     return results;
@@ -113,7 +113,7 @@ std::vector<at::Tensor> merged_embedding_bag(at::TensorList weights, at::TensorL
 }
 
 void sgd_step(at::TensorList weights, at::TensorList gradients, at::TensorList indices,
-              at::TensorList offsets, c10::List<bool> mean, bool include_last_offset, double rate) {
+              at::TensorList offsets, at::IntArrayRef mean, bool include_last_offset, double rate) {
   bool plain = check_tables(weights, indices, offsets, mean);
   const std::vector<Lookup> lookups =
       checked_lookups(weights, indices, offsets, mean, include_last_offset);
@@ -126,7 +126,8 @@ void sgd_step(at::TensorList weights, at::TensorList gradients, at::TensorList i
                 ": expected the gradient of table ", i, " to have shape ", at::IntArrayRef(sizes),
                 ", but got ", gradients[i].sizes());
     // Two threads must not write to tables that are one.
-    plain = plain && is_plain(gradients[i]) && storages.insert(weights[i].storage().data()).second;
+    plain = plain && weights[i].scalar_type() == at::kFloat && is_plain(gradients[i]) &&
+            storages.insert(weights[i].storage().data()).second;
   }
   std::vector<at::Tensor> kept;
   std::vector<cpu::Bags> bags;
@@ -135,9 +136,12 @@ void sgd_step(at::TensorList weights, at::TensorList gradients, at::TensorList i
       weights[i].mutable_data_ptr();  // which tells whatever watches it
       bags.push_back(bags_of(weights[i], lookups[i], kept.emplace_back(gradients[i].contiguous())));
     } else {
-      weights[i].index_add_(0, lookups[i].indices,
-                            row_gradients(lookups[i], gradients[i]).to(weights[i].scalar_type()),
-                            -rate);
+      // Each row is rounded once, or a low-precision one would lose every small step.
+      const at::ScalarType wide = c10::promoteTypes(weights[i].scalar_type(), at::kFloat);
+      const auto [rows, places] = at::_unique(lookups[i].indices, true, true);
+      at::Tensor values = weights[i].index_select(0, rows).to(wide);
+      values.index_add_(0, places, row_gradients(lookups[i], gradients[i].to(wide)), -rate);
+      weights[i].index_copy_(0, rows, values.to(weights[i].scalar_type()));
     }
   }
   if (plain) unrecorded_kernels().spread_bags(bags.data(), bags.size(), -rate, threads());
@@ -148,20 +152,20 @@ void sgd_step(at::TensorList weights, at::TensorList gradients, at::TensorList i
 TORCH_LIBRARY_FRAGMENT(intel_ext, m) {
   using c10::DispatchKey;
   m.def(
-      "merged_embedding_bag(Tensor[] weights, Tensor[] indices, Tensor[] offsets, bool[] mean, "
+      "merged_embedding_bag(Tensor[] weights, Tensor[] indices, Tensor[] offsets, int[] mean, "
       "bool include_last_offset=False, bool sparse=False) -> Tensor[]",
       {at::Tag::pt2_compliant_tag});
   m.impl("merged_embedding_bag",
          torch::dispatch(DispatchKey::CompositeImplicitAutograd, TORCH_FN(merged_embedding_bag)));
   m.def(
       "merged_embedding_bag_sgd_(Tensor(a!)[] weights, Tensor[] gradients, Tensor[] indices, "
-      "Tensor[] offsets, bool[] mean, bool include_last_offset, float lr) -> ()",
+      "Tensor[] offsets, int[] mean, bool include_last_offset, float lr) -> ()",
       {at::Tag::pt2_compliant_tag});
   m.impl("merged_embedding_bag_sgd_",
          torch::dispatch(DispatchKey::CompositeExplicitAutograd, TORCH_FN(sgd_step)));
   m.impl("merged_embedding_bag_sgd_",
          torch::dispatch(DispatchKey::Meta, [](at::TensorList, at::TensorList, at::TensorList,
-                                               at::TensorList, c10::List<bool>, bool, double) {}));
+                                               at::TensorList, at::IntArrayRef, bool, double) {}));
 }
 
 }  // namespace intel_ext::ops
