@@ -17,11 +17,19 @@ def copy_model(model: Model, memo: dict[int, Any]) -> Model:
             if isinstance(value, torch.Tensor) and not value.is_leaf:
                 memo[id(value)] = value.detach().clone()
     try:
-        duplicate = copy.deepcopy(model, memo)
+        with torch.enable_grad():  # or a script module's parameters stop requiring gradients
+            duplicate = copy.deepcopy(model, memo)
     except (TypeError, RuntimeError) as error:
         raise TypeError(
             f"optimize: the model cannot be copied ({error}); inplace=True needs no copy"
         ) from error
+
+    # TorchScript copies a parameter with `clone`, so its gradient would go to the original.
+    for module in duplicate.modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            for parameter in module.parameters(recurse=False):
+                if not parameter.is_leaf:
+                    parameter.detach_().requires_grad_()
 
     for module in duplicate.modules():
         state = vars(module)
