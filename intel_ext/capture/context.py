@@ -26,7 +26,7 @@ def run_as_stock(module: nn.Module, plan: Plan | None) -> None:
 
 @contextmanager
 def overrides(families: int) -> Iterator[None]:
-    was_live = _C.set_overrides(families)
+    (was_live,) = map(_C.set_overrides, (families,))  # Ctrl-C cannot come between this and `try`
     try:
         yield
     finally:

@@ -77,7 +77,10 @@ class Runner:
 
         observer = observer_here()
         stock = needs_stock_ops()
-        was_live = _C.set_overrides(0 if stock or observer is run_as_stock else self._families)
+        families = 0 if stock or observer is run_as_stock else self._families
+        # Python looks for Ctrl-C after a call, which would be before the `try`, but not after
+        # unpacking.
+        (was_live,) = map(_C.set_overrides, (families,))
         try:
             return self._run(module, args, kwargs, stock, observer)
         finally:
