@@ -7,7 +7,7 @@ export INTEL_EXT_DEVELOP := 1
 
 CXX_FILES = $(shell find benchmarks csrc examples tests -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: build demo test test-gpu bench bench-gpu build-gpu docs lint format clean
+.PHONY: build demo test check-full test-gpu bench bench-gpu build-gpu docs lint format clean
 
 build: .venv/installed
 	$(BIN)/python setup.py --quiet build_ext --inplace
@@ -18,6 +18,11 @@ demo: build
 # Two processes, whose idle threads must sleep rather than spin on each other's cores.
 test: build
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(PYTEST_ARGS)
+
+# What takes too long for CI.
+check-full: build
+	$(BIN)/python -m pytest -m full $(PYTEST_ARGS)
+	$(BIN)/intel-ext bench --zoo
 
 bench: build
 	$(BIN)/pip install --quiet -r benchmarks/requirements.txt

@@ -378,3 +378,20 @@ def test_compiled_autograd():
         return result
 
     check(net(), image(), loss)
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("tail", ["cat", "permute", "mean"])
+def test_a_lone_norm_on_a_batch_of_one(training, tail):
+    def forward(self, x):
+        y = self.a(x)
+        z = self.bn(y)
+        if tail == "cat":
+            return self.wide(torch.cat([z, y], 1))
+        if tail == "mean":
+            return z.mean(1) * self.b(y)
+        return self.linear(z.permute(0, 2, 3, 1)) * self.b(y).mean()
+
+    model = block(forward, wide=nn.Conv2d(16, 8, 1), linear=nn.Linear(8, 8)).train(training)
+    x = image(1, 8, 6, 5)
+    assert_same(outcome(intel_ext.optimize(model), x), outcome(model, x))

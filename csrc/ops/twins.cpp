@@ -89,7 +89,8 @@ at::Tensor convolution_twin(const Layer& layer, const Geometry& geometry) {
   check_layer(kConvolution, layer, shape.result, shape.channel_axis());
   const auto [input, weight, bias] = rounded_operands(layer);
   at::Tensor x = shape.batched ? input : input.unsqueeze(0);
-  if (geometry.channels_last && shape.axes == 2) x = x.contiguous(at::MemoryFormat::ChannelsLast);
+  if (geometry.channels_last && shape.axes == 2 && !x.is_cpu())
+    x = x.contiguous(at::MemoryFormat::ChannelsLast);
   const at::Tensor y = stock_convolution(x, weight, bias, geometry, shape);
   const at::Tensor normalized = normalize(y, layer.epilogue);
   return finish_convolution(shape.batched ? normalized : normalized.squeeze(0), layer, geometry);

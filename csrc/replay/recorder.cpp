@@ -107,6 +107,7 @@ int32_t Recorder::find(const void* address) const {
 void Recorder::saw_result(const at::Tensor& result) { add(result, Recording::kWorkspace); }
 
 void Recorder::saw_kept_copy(const at::Tensor& weight, const at::Tensor& copy) {
+  if (!copy.has_storage()) return saw_other_work();  // oneDNN's
   // The next call's input would have another copy.
   const int32_t owner = find(weight.storage().data());
   failed_ |= owner < 0 || buffers_[owner].base != Recording::kAbsolute;

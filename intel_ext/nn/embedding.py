@@ -98,7 +98,7 @@ def _flattened(indices: Tensor, offsets: Tensor | None, last: bool) -> tuple[Ten
     if indices.dim() != 2:
         raise ValueError("MergedEmbeddingBag: indices need offsets, unless they are [bags, length]")
     bags, length = indices.shape
-    return indices.flatten(), torch.arange(bags + last, device=indices.device) * length
+    return indices.flatten(), torch.arange(bags + int(last), device=indices.device) * length
 
 
 class _StepInBackward(torch.autograd.Function):

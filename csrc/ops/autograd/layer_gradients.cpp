@@ -186,20 +186,28 @@ at::Tensor weight_gradient(const at::Tensor& gradient, const at::Tensor& input,
 LayerGradients stock_gradients(const LayerBackward& b, const ConvolutionShape& s, bool transposed,
                                int64_t groups, bool for_input, bool for_weight) {
   const at::ScalarType compute = b.gradient.scalar_type();
-  const at::Tensor gradient = for_stock(b.gradient, compute);
+  // In channels-last, oneDNN overruns a buffer for strided 1x1 layers with few channels.
+  const bool is_unsafe =
+      c10::multiply_integers(b.weight_sizes.slice(2)) == 1 && c10::multiply_integers(s.stride) > 1;
+  const auto safe = [&](const at::Tensor& t) {
+    return is_unsafe ? t.clone(at::MemoryFormat::Contiguous) : t;
+  };
+  const at::Tensor gradient = safe(for_stock(b.gradient, compute));
   // Only the shape of an operand that was not saved matters.
   const auto operand = [&](const at::Tensor& saved, at::IntArrayRef sizes) {
     if (saved.defined()) return for_stock(saved, compute);
     return at::empty({}, gradient.options()).zero_().expand(sizes);
   };
   at::Tensor input = operand(b.input, b.input_sizes);
-  if (s.axes == 2 && looks_channels_last(b.gradient)) {
+  if (is_unsafe) {
+    input = safe(input);
+  } else if (s.axes == 2 && looks_channels_last(b.gradient)) {
     input = is_plain(input) && !c10::GradMode::is_enabled()
                 ? to_channels_last(input)
                 : input.contiguous(at::MemoryFormat::ChannelsLast);
   }
   const auto [input_gradient, weight_gradient, none] = at::convolution_backward(
-      gradient, input, operand(b.weight, b.weight_sizes), {}, s.stride, s.leading, s.dilation,
+      gradient, input, safe(operand(b.weight, b.weight_sizes)), {}, s.stride, s.leading, s.dilation,
       transposed, s.output_padding, groups, {for_input, for_weight, false});
   return {for_input ? input_gradient : at::Tensor(), for_weight ? weight_gradient : at::Tensor()};
 }

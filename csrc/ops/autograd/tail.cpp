@@ -2,6 +2,7 @@
 
 #include <ATen/ops/batch_norm.h>
 #include <ATen/ops/zeros.h>
+#include <c10/util/strides.h>
 
 #include "cpu/table.h"
 #include "ops/autograd/functions.h"
@@ -277,7 +278,10 @@ at::Tensor tail_with_gradient(const at::Tensor& input, TailCall call) {
 }
 
 at::Tensor channels_first_with_gradient(const at::Tensor& input) {
-  return input.is_contiguous() ? input : ChannelsFirst::apply(input);
+  if (!input.is_contiguous()) return ChannelsFirst::apply(input);
+  // With one pixel or one channel, only the strides differ.
+  const bool is_right = input.strides().equals(c10::contiguous_strides(input.sizes()));
+  return is_right ? input : input.clone(at::MemoryFormat::Contiguous);
 }
 
 }  // namespace intel_ext::ops
