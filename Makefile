@@ -7,7 +7,7 @@ export INTEL_EXT_DEVELOP := 1
 
 CXX_FILES = $(shell find benchmarks csrc examples tests -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: build demo test check-full test-gpu bench bench-gpu build-gpu docs lint format clean
+.PHONY: build demo test check-full check-arm test-gpu bench bench-gpu build-gpu docs lint format clean
 
 build: .venv/installed
 	$(BIN)/python setup.py --quiet build_ext --inplace
@@ -20,9 +20,16 @@ test: build
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(PYTEST_ARGS)
 
 # What takes too long for CI.
-check-full: build
+check-full: build check-arm
 	$(BIN)/python -m pytest -m full $(PYTEST_ARGS)
 	$(BIN)/intel-ext bench --zoo
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+check-arm: .venv/requirements
+	$(BIN)/cmake -S tests/kernels -B build/arm -G Ninja -DCMAKE_SYSTEM_NAME=Linux \
+	  -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+	$(BIN)/cmake --build build/arm
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/check
 
 bench: build
 	$(BIN)/pip install --quiet -r benchmarks/requirements.txt
