@@ -107,3 +107,17 @@ def test_random_blocks_match_stock(source, channels_last):
         assert_same((optimized(ours), ours), (model(theirs), theirs))
         results = lowered(x.clone())
     assert {y.dtype for y in (results if isinstance(results, tuple) else [results])} == {x.dtype}
+
+
+def test_a_result_that_a_linear_layer_read_may_be_overwritten():
+    def forward(self, x):
+        y = self.a(x)
+        z = self.linear(y.permute(0, 2, 3, 1))
+        y += x
+        return z
+
+    model, x = block(forward, linear=nn.Linear(8, 8)), image()
+    optimized = intel_ext.optimize(model)
+    for contender in (optimized, model):
+        contender(x).square().sum().backward()
+    assert_same(optimized.linear.weight.grad, model.linear.weight.grad)

@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 
 from .. import _C
 from .group import OPERANDS
-from .vocabulary import Kind, describe
+from .vocabulary import Call, Kind, describe
 
 _FOLLOW_LAYOUT = {Kind.NORM, Kind.ACTIVATION, Kind.ADD, Kind.MUL, Kind.DROPOUT, Kind.FOLLOWER}
 
@@ -84,11 +84,18 @@ class _Analysis:
         if call is None:
             return False
         if call.kind is Kind.PERMUTE:
+            # Autograd saves a view of channels-last where it would save a copy of stock's layout.
+            origin = self.origin.get(call.input)
+            if any(c and c.in_place and self.origin[n] is origin for n, c in self._after(node)):
+                return False
             return all(self._erases(user, node) for user in node.users)
         if call.kind in _FOLLOW_LAYOUT:
             operands_ = [n for n in node.all_input_nodes if n in self.varying]
             return call.in_place or all(map(self.is_private, operands_))
         return call.kind in (Kind.ERASER, Kind.RANK, Kind.SHAPE)
+
+    def _after(self, node: Node) -> list[tuple[Node, Call | None]]:
+        return list(self.calls.items())[self.nodes.index(node) :]
 
     def _erases(self, user: Node, value: Node) -> bool:
         if group := user.meta.get("group"):
