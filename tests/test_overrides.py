@@ -306,7 +306,7 @@ def test_average_pooling_and_sums(target, data, dtype, flags):
 
 def test_they_are_live_in_a_block_or_a_process_on_request():
     def is_live():
-        return not torch.equal(x @ x, stock)
+        return "intel_ext::product" in ops_run(torch.mm, x, x)
 
     x = torch.randn(700, 700)
     stock = x @ x
@@ -320,3 +320,4 @@ def test_they_are_live_in_a_block_or_a_process_on_request():
         finally:
             intel_ext.enable_overrides(False)
         assert not is_live()
+        assert torch.equal(x @ x, stock)
