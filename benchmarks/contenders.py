@@ -100,11 +100,32 @@ def our_backend(start: Start) -> Run:
     return _calling(torch.compile(start.model, backend="intel_ext"), start.input)
 
 
+def calibration(input: Tensor) -> list[Tensor]:
+    """Images like the one that is timed, and the same for every contender."""
+    generator = torch.Generator().manual_seed(1)
+    return [torch.randn(input.shape, generator=generator) for _ in range(max(1, 8 // len(input)))]
+
+
+def ours_int8(start: Start) -> Run:
+    """Static for images and dynamic for text, as is usual."""
+    from intel_ext import quantize
+    from intel_ext.quantization import Dynamic, Static
+
+    if start.input.is_floating_point():
+        model = quantize(
+            start.model, Static(observer="minmax"), calibration=calibration(start.input)
+        )
+    else:
+        model = quantize(start.model, Dynamic())
+    return _calling(model, start.input)
+
+
 # Name -> how it starts, and the package that it needs.
 CONTENDERS: dict[str, tuple[Callable[[Start], Run], str]] = {
     "intel_ext": (ours, "intel_ext"),
     "intel_ext-frozen": (ours_frozen, "intel_ext"),
     "intel_ext-backend": (our_backend, "intel_ext"),
+    "intel_ext-int8": (ours_int8, "intel_ext"),
     "eager": (eager, "torch"),
     "inductor": (inductor, "torch"),
     "onnxruntime": (onnxruntime, "onnxruntime"),

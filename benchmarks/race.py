@@ -36,7 +36,13 @@ LARGEST_DIFFERENCE = {"float32": 2e-3, "bfloat16": 0.8}
 
 class Entrant:
     def __init__(
-        self, name: str, files: Path, dtype: str, options: argparse.Namespace, folder: Path
+        self,
+        name: str,
+        files: Path,
+        dtype: str,
+        options: argparse.Namespace,
+        folder: Path,
+        largest_difference: float | None = None,
     ) -> None:
         self.name = name
         self.dtype = dtype
@@ -60,7 +66,7 @@ class Entrant:
         )
         self.figures = self._reply()
         difference = relative_difference(torch.load(output), torch.load(files / "call.pt")[1])
-        if not difference <= LARGEST_DIFFERENCE[dtype]:
+        if not difference <= (largest_difference or LARGEST_DIFFERENCE[dtype]):
             raise SystemExit(f"{name} in {dtype} differs from stock by {difference:.1e}")
         self.figures["difference"] = difference
         self.turns: list[float] = []
@@ -75,6 +81,16 @@ class Entrant:
         time.sleep(PAUSE_SECONDS)
         print(seconds, file=self.process.stdin, flush=True)
         self.turns.append(statistics.median(self._reply()))
+
+
+def ratio_quartiles(above: list[float], below: list[float]) -> list[float]:
+    """Of the ratios within each round, which a machine's drift leaves alone."""
+    ratios = [a / b for a, b in zip(above, below, strict=True)]
+    return statistics.quantiles(ratios, n=4, method="inclusive")
+
+
+def machine(threads: int) -> str:
+    return f"{cpu_name()}, {_C.active_target()}, {threads} threads"
 
 
 def prepared(workload: str, folder: Path) -> Path:
@@ -108,8 +124,7 @@ def race(workload: str, options: argparse.Namespace, ceiling: Ceiling) -> list[d
     rows = []
     for entrant in entrants:
         first = next(e for e in entrants if e.dtype == entrant.dtype)
-        ratios = [a / b for a, b in zip(entrant.turns, first.turns, strict=True)]
-        low, middle, high = statistics.quantiles(ratios, n=4, method="inclusive")
+        low, middle, high = ratio_quartiles(entrant.turns, first.turns)
         seconds = statistics.median(entrant.turns)
         rate = statistics.median(ceilings[entrant.dtype])
         rows.append(
@@ -165,8 +180,11 @@ def main() -> None:
         if name.partition(":")[0] not in CONTENDERS or (name == "ipex" and not options.ipex_python):
             parser.error(f"'{name}' is no contender, or needs --ipex-python")
 
-    machine = f"{cpu_name()}, {_C.active_target()}, {options.threads} threads"
-    record: dict[str, Any] = {"machine": machine, "torch": torch.__version__, "rows": []}
+    record: dict[str, Any] = {
+        "machine": machine(options.threads),
+        "torch": torch.__version__,
+        "rows": [],
+    }
     ceiling = Ceiling()
     for workload in options.workloads:
         record["rows"] += race(workload, options, ceiling)
