@@ -3,7 +3,8 @@
     import intel_ext
     model = intel_ext.optimize(model)
 
-The names in `__all__`, here and in `nn`, `ops`, `compat` and `cpu`, are public. No others are.
+The names in `__all__`, here and in `nn`, `ops`, `quantization`, `llm`, `compat` and `cpu`, are
+public. No others are.
 """
 
 from pathlib import Path as _Path
@@ -12,8 +13,10 @@ from . import (
     _native,  # noqa: F401  (first: it checks torch's version before loading C++)
     compat,
     cpu,
+    llm,
     nn,
     ops,
+    quantization,
 )
 from ._version import __version__
 from .amp import autocast
@@ -28,6 +31,7 @@ from .compat.settings import (
 from .compat.verbosity import VERBOSE_OFF, VERBOSE_ON, VERBOSE_ON_CREATION, verbose
 from .explain import explain
 from .optimize import optimize, restore
+from .quantization.conversion import quantize
 from .report import Report
 from .scopes import enable_overrides, overrides
 from .torchscript import enable_onednn_fusion
@@ -45,10 +49,13 @@ __all__ = [
     "enable_onednn_fusion",
     "enable_overrides",
     "explain",
+    "llm",
     "nn",
     "ops",
     "optimize",
     "overrides",
+    "quantization",
+    "quantize",
     "restore",
 ]
 # IPEX's spellings: see docs/migrating.md.

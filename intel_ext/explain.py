@@ -14,11 +14,13 @@ from .capture.plan import Plan
 from .difference import relative_difference
 from .fusion import Group
 from .nn.fused import _ACTIVATIONS, FusedConv, FusedLayer, FusedLinear
+from .nn.quantized import QuantizedEmbedding, QuantizedLayer
 from .optimize import check_model
+from .quantization.errors import layer_errors
 from .rehearsal import rehearse
 from .report import FusedGroup, Left, Report
 
-_LAYERS: tuple[type, ...] = (*FusedConv._LAYERS, *FusedLinear._LAYERS)
+_LAYERS: tuple[type, ...] = (*FusedConv._LAYERS, *FusedLinear._LAYERS, QuantizedLayer)
 _TAILS: tuple[type, ...] = (
     nn.modules.batchnorm._BatchNorm,
     *(t for t in _ACTIVATIONS if issubclass(t, nn.Module)),
@@ -40,13 +42,15 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
     """Reports what `optimize` fused, what it left and why.
 
     Given the arguments of a call, it runs the model on them, and also reports the time of each
-    fused group and the difference from stock. The model and the inputs are left as they were.
+    fused group, the difference from stock, and what rounding its input costs each quantized layer.
+    The model and the inputs are left as they were.
     """
     check_model("explain", model)
     survey = _Survey(model)
+    quantized = layer_errors(model, inputs, keywords)
     if not inputs and not keywords:
         survey.walk(model)
-        return survey.report()
+        return survey.report(quantized=quantized)
 
     def timed_call(observer: context.Observer) -> tuple[Any, float]:
         times: list[float] = []
@@ -59,6 +63,7 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
     rehearse(model, inputs, keywords)
     actual, seconds = timed_call(survey.observe)
     return survey.report(
+        quantized=quantized,
         seconds=seconds,
         stock_seconds=stock_seconds,
         difference=relative_difference(actual, expected),
@@ -191,7 +196,7 @@ class _Survey:
         left, untraced = [], []
         for name, module in self.model.named_modules():
             kind = type(module).__name__
-            if isinstance(module, torch.jit.ScriptModule):
+            if isinstance(module, torch.jit.ScriptModule | QuantizedEmbedding):
                 continue
             if module._modules and not isinstance(module, _LAYERS + _TAILS):
                 if id(module) in self.refusals:

@@ -161,7 +161,7 @@ def _optimize(
     memo: dict[int, Any] = {}
     if not inplace:
         model = copy_model(model, memo)
-    _apply(model, options, sample_input)
+    apply_options(model, options, sample_input)
     if optimizer is None:
         return model
     if not inplace:
@@ -228,7 +228,7 @@ def _install(module: nn.Module, options: Options, seen: dict[int, bool]) -> bool
     return seen[id(module)]
 
 
-def _apply(model: nn.Module, options: Options | None, sample_input: Any) -> None:
+def apply_options(model: nn.Module, options: Options | None, sample_input: Any = None) -> None:
     earlier = [(module, found) for module in model.modules() if (found := runner.runner_of(module))]
     restore(model)
     if options is None:

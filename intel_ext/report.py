@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, fields
+from math import hypot
 from typing import Any
 
 from .nn.fused import FusedLayer
@@ -14,7 +15,7 @@ class FusedGroup:
     name: str  # of the layer, as in `named_modules`
     steps: tuple[str, ...]  # such as ("conv2d", "batch_norm", "add", "relu")
     layers: tuple[str, ...]  # the modules that those steps came from
-    module: FusedLayer | None  # None for a norm, and in a TorchScript graph
+    module: FusedLayer | None  # None for a norm or a quantized layer, and in a TorchScript graph
     kernel: str  # "intel_ext", "onednn" or "stock", each with our epilogue; or "twin"
     bytes_added: int
     seconds: float | None = None  # for one call of the model
@@ -27,6 +28,16 @@ class Left:
     name: str
     type: str
     reason: str
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """A quantized layer. Its errors are RMS, relative to the exact values'."""
+
+    name: str
+    scheme: str  # such as "static int8" or "int4 weight"
+    weight_error: float
+    input_error: float | None  # of its result, from rounding its input; None unless it was called
 
 
 @dataclass(frozen=True)
@@ -44,6 +55,7 @@ class Report:
     seconds: float | None = None
     stock_seconds: float | None = None
     difference: float | None = None  # the largest error, relative to stock's largest output
+    quantized: tuple[Quantized, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the module instances, ready for `json.dumps`."""
@@ -51,7 +63,7 @@ class Report:
         def plain(value: Any) -> Any:
             if isinstance(value, tuple):
                 return list(map(plain, value))
-            if isinstance(value, Report | FusedGroup | Left):
+            if isinstance(value, Report | FusedGroup | Left | Quantized):
                 return {f.name: plain(getattr(value, f.name)) for f in fields(value)}
             return type(value).__name__ if isinstance(value, FusedLayer) else value
 
@@ -74,6 +86,9 @@ class Report:
             lines.append(f"Difference from stock: {self.difference:.1e} of its largest output")
         if self.fused:
             lines += ["", "Fused", *_table([_row(group) for group in self.fused])]
+        if self.quantized:
+            worst = sorted(self.quantized, key=lambda q: -hypot(q.weight_error, q.input_error or 0))
+            lines += ["", "Quantized, largest error first", *_table(list(map(_errors, worst)))]
         for title, entries in (("Left on stock ops", self.left), ("Not traced", self.untraced)):
             if entries:
                 lines += ["", title, *_table(_summarize(entries))]
@@ -86,6 +101,11 @@ def _row(group: FusedGroup) -> list[str]:
     time = [] if group.seconds is None else [f"{group.seconds * 1e3:8.3f} ms"]
     kind = type(group.module).__name__ if group.module else ""
     return [group.name or "(model)", kind, " + ".join(group.steps), group.kernel, *time]
+
+
+def _errors(layer: Quantized) -> list[str]:
+    input = "" if layer.input_error is None else f"input {layer.input_error:.2%}"
+    return [layer.name or "(model)", layer.scheme, f"weight {layer.weight_error:.2%}", input]
 
 
 def _summarize(entries: tuple[Left, ...]) -> list[list[str]]:

@@ -8,11 +8,15 @@ import torch
 from torch import nn
 
 from . import _C
+from .nn.quantized import QuantizedEmbedding, QuantizedLayer
 
 
 def own_weights(module: nn.Module) -> Iterator[torch.Tensor]:
     """The module's own tensors that a convolution or linear layer could take as its weight."""
-    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag | QuantizedEmbedding):
+        return
+    if isinstance(module, QuantizedLayer):
+        yield module.weight_levels
         return
     for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
         if nn.parameter.is_lazy(tensor) or (tensor.dim() >= 2 and tensor.is_floating_point()):

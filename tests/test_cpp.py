@@ -45,17 +45,20 @@ def programs(tmp_path_factory):
     return build
 
 
+def photograph():
+    square = torchvision.transforms.functional.to_tensor(skimage.data.chelsea())[None, :, :, 75:375]
+    return torchvision.transforms.functional.normalize(
+        F.adaptive_avg_pool2d(square, 224), [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+    )
+
+
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     """The folder with stock.pt, ours.pt and cat.ppm, and the logits that Python gets."""
     folder = tmp_path_factory.mktemp("files")
     torch.manual_seed(0)
-    model, pixels = randomize(torchvision.models.resnet18()), skimage.data.chelsea()
-    Image.fromarray(pixels).save(folder / "cat.ppm")
-    square = torchvision.transforms.functional.to_tensor(pixels)[None, :, :, 75:375]
-    x = torchvision.transforms.functional.normalize(
-        F.adaptive_avg_pool2d(square, 224), [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
-    )
+    model, x = randomize(torchvision.models.resnet18()), photograph()
+    Image.fromarray(skimage.data.chelsea()).save(folder / "cat.ppm")
     with torch.no_grad():
         for name, contender in (("stock", model), ("ours", intel_ext.optimize(model))):
             torch.jit.freeze(torch.jit.trace(contender, x, check_trace=False)).save(
@@ -93,6 +96,18 @@ def test_linking_fuses_a_stock_archive_unless_turned_off(programs, files, settin
         ours,
         stock,
     )
+
+
+def test_a_quantized_archive_gives_pythons_answers(programs, files, tmp_path):
+    model, x = randomize(torchvision.models.resnet18()), photograph()
+    with torch.no_grad():
+        small = intel_ext.quantize(model, intel_ext.quantization.Static(), [x])
+        torch.jit.freeze(torch.jit.trace(small, x)).save(tmp_path / "int8.pt")
+        logits = small(x)[0]
+    lines = call(programs / "classify", tmp_path / "int8.pt", files[0] / "cat.ppm").stdout
+    _, best, _, value = lines.splitlines()[0].split()
+    # The program resizes the picture itself, so a few roundings fall the other way.
+    assert [float(value), logits[int(best)]] == pytest.approx([logits.max()] * 2, rel=0.02)
 
 
 def test_bad_files_are_named(programs, files, tmp_path):

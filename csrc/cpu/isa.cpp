@@ -6,6 +6,8 @@
 #include <cstdlib>
 #include <stdexcept>
 
+#include "cpu/quantized.h"
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 #endif
@@ -117,7 +119,17 @@ bool has_amx_fp16() {
   static const bool present = cpuid_bit(7, 1, eax, 21);
   return present;
 }
+bool has_amx_int8() {
+  static const bool present = cpuid_bit(7, 0, edx, 25);
+  return present;
+}
+bool has_vnni(bool wide) {
+  static const bool on_512 = cpuid_bit(7, 0, ecx, 11), on_256 = cpuid_bit(7, 1, eax, 4);
+  return wide ? on_512 : on_256;
+}
 #else
+bool has_vnni(bool) { return false; }
+bool has_amx_int8() { return false; }
 bool has_amx_bf16() { return false; }
 bool has_amx_fp16() { return false; }
 #endif

@@ -32,6 +32,7 @@ void select_target(const std::string& name);
 
 bool has_amx_bf16();
 bool has_amx_fp16();
+bool has_amx_int8();
 
 }  // namespace intel_ext::cpu
 #pragma GCC visibility pop

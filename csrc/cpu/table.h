@@ -14,9 +14,18 @@ struct Suppression;
 // embedding.h
 struct Bags;
 struct Interaction;
+// language.h
+struct RmsNorm;
+struct Rotary;
 // normalization.h
 struct GroupNorm;
 struct Softmax;
+// quantized.h
+struct IntegerConvolution;
+struct IntegerWeight;
+struct Rounding;
+struct Survey;
+struct WeightOnlyLinear;
 // random.h
 struct Twister;
 // recurrence.h
@@ -69,6 +78,14 @@ struct Kernels {
   void (*average_pool)(const Pooling&, const Threads&);
   void (*softmax)(const Softmax&, const Threads&);
   void (*group_norm)(const GroupNorm&, const Threads&);
+  // Returns false if a value that is not finite had to be put on a given grid.
+  bool (*round_to_bytes)(const Rounding&, const Threads&);
+  void (*survey)(const IntegerWeight&, Survey*);
+  void (*integer_convolution)(const IntegerConvolution&, const Epilogue&, const Threads&);
+  void (*max_pool_bytes)(const Pooling&, const Threads&);
+  void (*weight_only_linear)(const WeightOnlyLinear&, const Epilogue&, const Threads&);
+  void (*rms_norm)(const RmsNorm&, const Threads&);
+  void (*rotary)(const Rotary&, const Threads&);
 };
 
 }  // namespace intel_ext::cpu

@@ -48,6 +48,12 @@ struct Epilogue {
   std::string_view after_op = "add";
 };
 
+#define INTEL_EXT_EPILOGUE_SCHEMA                                             \
+  "Tensor? norm_mean=None, Tensor? norm_var=None, Tensor? norm_weight=None, " \
+  "Tensor? norm_bias=None, float norm_eps=1e-05, Tensor? before=None, "       \
+  "str activation=\"none\", float[] activation_args=[], Tensor? slope=None, " \
+  "Tensor? after=None, str after_op=\"add\", "
+
 struct Policy {
   std::optional<at::ScalarType> dtype;  // that input and weight are rounded to
   std::optional<at::ScalarType> out_dtype;

@@ -68,7 +68,7 @@ at::Tensor empty_channels_last(at::IntArrayRef sizes, at::ScalarType dtype) {
 at::Tensor to_channels_last(const at::Tensor& tensor) {
   if (is_dense_channels_last(tensor)) return tensor;
   at::Tensor result = empty_channels_last(tensor.sizes(), tensor.scalar_type());
-  if (!tensor.is_contiguous()) return result.copy_(tensor);
+  if (!tensor.is_contiguous() || !has_kernels(tensor.scalar_type())) return result.copy_(tensor);
   return transposed(tensor, std::move(result), tensor.size(1), pixels(tensor));
 }
 
@@ -80,7 +80,8 @@ at::Tensor to_channels_first(const at::Tensor& tensor) {
     return tensor.strides().equals(strides) ? tensor : tensor.as_strided(tensor.sizes(), strides);
   }
   at::Tensor result = empty_result(tensor.sizes(), strides, tensor.scalar_type());
-  if (!is_dense_channels_last(tensor)) return result.copy_(tensor);
+  if (!is_dense_channels_last(tensor) || !has_kernels(tensor.scalar_type()))
+    return result.copy_(tensor);
   return transposed(tensor, std::move(result), pixels(tensor), tensor.size(1));
 }
 

@@ -10,7 +10,7 @@ namespace intel_ext::ops {
 INTEL_EXT_API at::Tensor match_layout(const at::Tensor& input, const OptionalTensor& source,
                                       const OptionalTensor& leader);
 
-// The rest are for plain CPU tensors in fp32, bf16 or fp16, and are unseen by autograd.
+// The rest are for plain CPU tensors, and are unseen by autograd.
 
 // Whether the tensor has no gaps, with channels innermost.
 INTEL_EXT_API bool is_dense_channels_last(const at::Tensor& tensor);

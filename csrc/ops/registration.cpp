@@ -16,12 +16,10 @@
 #define GEOMETRY_SCHEMA                                                              \
   "int[] stride=[1], int[] padding=[0], int[] dilation=[1], bool transposed=False, " \
   "int[] output_padding=[0], int groups=1, bool channels_last=False, "
-#define TAIL_SCHEMA                                                           \
-  "Tensor? norm_mean=None, Tensor? norm_var=None, Tensor? norm_weight=None, " \
-  "Tensor? norm_bias=None, float norm_eps=1e-05, Tensor? before=None, "       \
-  "str activation=\"none\", float[] activation_args=[], Tensor? slope=None, " \
-  "Tensor? after=None, str after_op=\"add\", ScalarType? dtype=None, "        \
-  "ScalarType? out_dtype=None, bool prepack=True, bool auto_kernel=True, bool winograd=True"
+#define TAIL_SCHEMA                                                                                \
+  INTEL_EXT_EPILOGUE_SCHEMA                                                                        \
+  "ScalarType? dtype=None, ScalarType? out_dtype=None, bool prepack=True, bool auto_kernel=True, " \
+  "bool winograd=True"
 
 namespace intel_ext::ops {
 namespace {

@@ -41,6 +41,14 @@ Route linear_route(const Layer& layer) {
   return choose(layer, true, has_amx(layer.compute_dtype()));
 }
 
+Route integer_route(bool onednn_fits) {
+  const auto route = forced.load();
+  const bool wanted =
+      route ? route == Route::onednn : cpu::has_amx_int8() && !cpu::target_is_capped();
+  return wanted && onednn_fits && onednn::computes_natively(at::kFloat) ? Route::onednn
+                                                                        : Route::ours;
+}
+
 bool takes_products(at::ScalarType dtype) {
   return linear_route({{}, {}, {dtype, {}}}) == Route::ours;
 }

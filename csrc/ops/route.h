@@ -24,4 +24,7 @@ INTEL_EXT_API bool packs_linear_weight(const at::Tensor& weight, at::ScalarType 
 // For tests and benchmarks: take this route wherever it can run, or choose again if there is none.
 INTEL_EXT_API void force_route(std::optional<Route> route);
 
+// For a static or dynamic int8 layer.
+INTEL_EXT_API Route integer_route(bool onednn_fits);
+
 }  // namespace intel_ext::ops

@@ -61,6 +61,13 @@ bool run(const Step& step) {
                  [&](const Sums& s) {
                    k.epilogue(s.sums, s.rows, step.tail.channels, fold(step.tail, k), pool);
                  },
+                 [&](const cpu::IntegerConvolution& c) {
+                   k.integer_convolution(c, fold(step.tail, k), pool);
+                 },
+                 [&](const cpu::WeightOnlyLinear& l) {
+                   k.weight_only_linear(l, fold(step.tail, k), pool);
+                 },
+                 [&](const cpu::Rounding& r) { done = k.round_to_bytes(r, pool); },
                  [&](const cpu::Attention& a) { done = k.attention(a, pool); },
                  [&](const Pool& p) { (k.*p.kernel)(p.pooling, pool); },
                  [&](const cpu::LayerNorm& n) { k.layer_norm(n, pool); },
@@ -87,19 +94,25 @@ void for_each_pointer(Step& step, c10::function_ref<void(const void*&)> visit) {
   each(t.epilogue.before.data, t.epilogue.after.data, t.epilogue.out.data, t.bias.data, t.mean.data,
        t.variance.data, t.norm_weight.data, t.norm_bias.data, t.slope.data);
   std::visit(
-      c10::overloaded([&](cpu::Convolution& c) { each(c.input, c.packed); },
-                      [&](cpu::Linear& l) { each(l.input.data, l.weight.data); },
-                      [&](cpu::Product& p) { each(p.left.data, p.right.data); },
-                      [&](Sums& s) { each(s.sums.data); },
-                      [&](cpu::Attention& a) {
-                        each(a.query.data, a.key.data, a.value.data, a.mask.data, a.out.data,
-                             a.log_sums);
-                      },
-                      [&](Pool& p) { each(p.pooling.input, p.pooling.out, p.pooling.factors); },
-                      [&](cpu::LayerNorm& n) {
-                        each(n.input, n.out, n.weight, n.bias, n.mean, n.inverse_deviation);
-                      },
-                      [&](cpu::Transposition& m) { each(m.from, m.to); }),
+      c10::overloaded(
+          [&](cpu::Convolution& c) { each(c.input, c.packed); },
+          [&](cpu::Linear& l) { each(l.input.data, l.weight.data); },
+          [&](cpu::Product& p) { each(p.left.data, p.right.data); },
+          [&](Sums& s) { each(s.sums.data); },
+          [&](cpu::IntegerConvolution& c) {
+            each(c.input, c.weight.levels, c.survey, c.weight_scales, c.grid, c.before_grid,
+                 c.out_grid, c.sums);
+          },
+          [&](cpu::WeightOnlyLinear& l) { each(l.input.data, l.levels, l.scales, l.zeros); },
+          [&](cpu::Rounding& r) { each(r.input.data, r.smoothing, r.out, r.grid, r.row_grids); },
+          [&](cpu::Attention& a) {
+            each(a.query.data, a.key.data, a.value.data, a.mask.data, a.out.data, a.log_sums);
+          },
+          [&](Pool& p) { each(p.pooling.input, p.pooling.out, p.pooling.factors); },
+          [&](cpu::LayerNorm& n) {
+            each(n.input, n.out, n.weight, n.bias, n.mean, n.inverse_deviation);
+          },
+          [&](cpu::Transposition& m) { each(m.from, m.to); }),
       step.work);
 }
 

@@ -7,6 +7,7 @@
 #include <variant>
 
 #include "cpu/isa.h"
+#include "cpu/quantized.h"
 #include "ops/calls.h"
 
 namespace intel_ext::ops {
@@ -33,10 +34,11 @@ struct Pool {
 };
 
 struct Step {
-  std::variant<cpu::Convolution, cpu::Linear, cpu::Product, Sums, cpu::Attention, Pool,
-               cpu::LayerNorm, cpu::Transposition>
+  std::variant<cpu::Convolution, cpu::Linear, cpu::Product, Sums, cpu::IntegerConvolution,
+               cpu::WeightOnlyLinear, cpu::Rounding, cpu::Attention, Pool, cpu::LayerNorm,
+               cpu::Transposition>
       work;
-  Tail tail = {};  // for the first four
+  Tail tail = {};  // for the first six
 };
 
 // Returns false if the kernel has given up, and stock must do the work.

@@ -15,11 +15,12 @@ namespace intel_ext::ops {
 
 // What a copy depends on besides the weight.
 struct Form {
-  enum class Kind { panels, onednn } kind;
+  enum class Kind { panels, onednn, survey } kind;
   at::ScalarType dtype;
   const void* kernels = nullptr;
   int64_t groups = 1;
   bool far_apart = false;
+  std::array<int64_t, 2> matrix = {};  // the shape that a quantized weight stands for
 
   bool operator==(const Form&) const = default;
 };

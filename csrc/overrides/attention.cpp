@@ -14,9 +14,6 @@
 namespace intel_ext::overrides {
 namespace {
 
-// Queries lie in the lanes, and fewer would leave most of them empty.
-bool has_enough_queries(int64_t queries) { return queries >= ops::kernels().lanes; }
-
 cpu::Heads heads_of(const at::Tensor& t) {
   return {t.const_data_ptr(), ops::dtype_of(t), t.stride(0), t.stride(1), t.stride(2)};
 }
@@ -48,8 +45,8 @@ std::optional<Pair> attention(const at::Tensor& query, const at::Tensor& key,
   const int64_t batch = query.size(0), heads = query.size(1), queries = query.size(2);
   const int64_t features = query.size(3), keys = key.size(2);
   if (dropout != 0 || key.sizes() != value.sizes() || key.size(0) != batch ||
-      key.size(3) != features || heads % key.size(1) != 0 || !has_enough_queries(queries) ||
-      !ops::takes_products(dtype)) {
+      key.size(3) != features || heads % key.size(1) != 0 ||
+      (queries >= ops::kernels().lanes && !ops::takes_products(dtype))) {
     return {};
   }
   // Stock scales the hidden scores' minus infinity too, and gets NaN.
@@ -97,8 +94,8 @@ std::optional<Pair> multi_head_attention(const at::Tensor& query, const at::Tens
   const int64_t batch = query.size(0), tokens = query.size(1);
   if (!has(query, {batch, tokens, width}) || heads <= 0 || width % heads != 0 ||
       !has(in_weight, {3 * width, width}) || !has(in_bias, {3 * width}) ||
-      !has(out_weight, {width, width}) || !has(out_bias, {width}) || !has_enough_queries(tokens) ||
-      !ops::takes_products(query.scalar_type())) {
+      !has(out_weight, {width, width}) || !has(out_bias, {width}) ||
+      tokens < ops::kernels().lanes || !ops::takes_products(query.scalar_type())) {
     return {};
   }
   OptionalTensor addend;

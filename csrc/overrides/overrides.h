@@ -20,7 +20,7 @@ INTEL_EXT_API void set_live_in_process(int families);
 // Takes over torchvision's ROIAlign and NMS too, if it has been loaded by now.
 INTEL_EXT_API void cover_torchvision();
 
-bool is_live(Family family);
+INTEL_EXT_API bool is_live(Family family);
 
 bool is_overridden(const c10::OperatorName& name);
 

@@ -10,9 +10,20 @@
 namespace intel_ext::overrides {
 namespace {
 
+bool has_channels_last_strides(const at::Tensor& t) {
+  return t.dim() == 4 && !t.is_contiguous() && ops::is_dense_channels_last(t) &&
+         ops::looks_channels_last(t);
+}
+
 bool is_channels_last_image(const at::Tensor& t) {
-  return is_readable(t, t.scalar_type()) && t.dim() == 4 && !t.is_contiguous() &&
-         ops::is_dense_channels_last(t) && ops::looks_channels_last(t);
+  return is_readable(t, t.scalar_type()) && has_channels_last_strides(t);
+}
+
+// As they pass between static int8 layers.
+bool is_image_of_bytes(const at::Tensor& t) {
+  return t.defined() && t.is_cpu() && t.layout() == at::kStrided && !t.is_nested() &&
+         t.scalar_type() == at::kByte && t.numel() > 0 && ops::is_within_storage(t) &&
+         has_channels_last_strides(t);
 }
 
 using Kernel = decltype(ops::Pool::kernel);
@@ -54,7 +65,8 @@ OptionalTensor over_windows(Kernel kernel, const at::Tensor& input, at::IntArray
   const bool channels_first = is_readable(input, input.scalar_type()) && input.dim() == 4 &&
                               input.size(1) >= 8 && input.is_contiguous() &&
                               !ops::looks_channels_last(input);
-  if (!channels_first && !is_channels_last_image(input)) return {};
+  if (!channels_first && !is_channels_last_image(input) && kernel != &cpu::Kernels::max_pool_bytes)
+    return {};
   if (stride.empty()) stride = sizes;
   for (const at::IntArrayRef values : {sizes, stride, padding, dilation}) {
     if (values.empty() || values.size() > 2 || std::ranges::max(values) > INT16_MAX) return {};
@@ -92,8 +104,9 @@ OptionalTensor sum(const at::Tensor& input, at::OptionalIntArrayRef axes, bool k
 
 OptionalTensor max_pool2d(const at::Tensor& input, at::IntArrayRef kernel, at::IntArrayRef stride,
                           at::IntArrayRef padding, at::IntArrayRef dilation, bool ceil_mode) {
-  return over_windows(&cpu::Kernels::max_pool, input, kernel, stride, padding, dilation, ceil_mode,
-                      {});
+  return over_windows(
+      is_image_of_bytes(input) ? &cpu::Kernels::max_pool_bytes : &cpu::Kernels::max_pool, input,
+      kernel, stride, padding, dilation, ceil_mode, {});
 }
 
 OptionalTensor avg_pool2d(const at::Tensor& input, at::IntArrayRef kernel, at::IntArrayRef stride,

@@ -18,6 +18,7 @@ inline bool is_plain_tensor(PyObject* object) {
 void bind_fused_call(py::module_& module);
 void bind_guards(py::module_& module);
 void bind_replays(py::module_& module);
+void bind_language(py::module_& module);
 void bind_jit(py::module_& module);
 
 }  // namespace intel_ext::python

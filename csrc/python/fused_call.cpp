@@ -2,6 +2,7 @@
 //
 // Going through `torch.ops` would parse some twenty arguments on every call.
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/Exceptions.h>
 
@@ -9,6 +10,7 @@
 #include "ops/device/devices.h"
 #include "ops/host.h"
 #include "ops/layout.h"
+#include "ops/quantized/call.h"
 #include "ops/route.h"
 #include "python/bindings.h"
 
@@ -38,10 +40,58 @@ const char* name_of(ops::DeviceRoute route) {
                                              : "twin";
 }
 
+// What a quantized layer has in place of a weight: intel_ext/ops/quantized_call.py's `Form`, and on
+// each call its `Tensors`.
+class QuantizedForm {
+ public:
+  explicit QuantizedForm(py::handle form)
+      : shape_(integers(form.attr("shape"))),
+        rounding_(form.attr("rounding").cast<std::string>()),
+        group_size_(form.attr("group_size").cast<int64_t>()),
+        stand_in_(ops::stand_in_weight(shape_, form.attr("dtype").cast<at::ScalarType>())) {}
+
+  const at::Tensor& stand_in() const { return stand_in_; }
+  const char* route() const {
+    return !group_size_ && ops::integer_route(shape_.size() != 3) == ops::Route::onednn
+               ? "onednn"
+               : "intel_ext";
+  }
+
+  std::optional<ops::QuantizedLayer> bind(py::handle tensors, const ops::Layer& layer,
+                                          const ops::Geometry& geometry) const {
+    OptionalTensor t[7];
+    if (!PyTuple_Check(tensors.ptr()) || PyTuple_GET_SIZE(tensors.ptr()) != 7) return {};
+    for (size_t i = 0; i < 7; ++i) {
+      PyObject* object = PyTuple_GET_ITEM(tensors.ptr(), i);
+      if (object == Py_None && i >= 2) continue;
+      if (!is_plain_tensor(object)) return {};
+      t[i] = THPVariable_Unpack(object);
+    }
+    return ops::QuantizedLayer{layer.operands.input,
+                               {*t[0], *t[1], t[2], shape_, group_size_, geometry.groups},
+                               layer.operands.bias,
+                               rounding_,
+                               t[3],
+                               t[4],
+                               t[5],
+                               t[6],
+                               geometry,
+                               layer.epilogue,
+                               layer.policy.out_dtype};
+  }
+
+ private:
+  std::vector<int64_t> shape_;
+  std::string rounding_;
+  int64_t group_size_;
+  at::Tensor stand_in_;
+};
+
 class FusedCall {
  public:
-  // Takes the dataclasses of intel_ext/ops/fused_call.py. `geometry` is None for a linear layer.
-  FusedCall(py::object geometry, py::object tail, py::object policy)
+  // Takes the dataclasses of intel_ext/ops/fused_call.py. `geometry` is None for a linear layer,
+  // and `form` unless the layer is quantized.
+  FusedCall(py::object geometry, py::object tail, py::object policy, py::object form)
       : is_convolution_(!geometry.is_none()),
         norm_eps_(tail.attr("norm_eps").cast<double>()),
         norm_promotes_(tail.attr("norm_promotes").cast<bool>()),
@@ -56,6 +106,7 @@ class FusedCall {
         prepack_(policy.attr("prepack").cast<bool>()),
         auto_kernel_(policy.attr("auto_kernel").cast<bool>()),
         winograd_(policy.attr("winograd").cast<bool>()) {
+    if (!form.is_none()) form_.emplace(form);
     if (!is_convolution_) return;
     axes_ = geometry.attr("axes").cast<int64_t>();
     stride_ = integers(geometry.attr("stride"));
@@ -76,7 +127,15 @@ class FusedCall {
     const ops::Geometry geometry = geometry_for(*layer, padding);
     if (!tail_fits(*layer, geometry)) return py::none();
     at::Tensor result;
-    {
+    if (form_) {
+      const auto quantized = form_->bind(args[1], *layer, geometry);
+      if (!quantized) return py::none();
+      const py::gil_scoped_release release;
+      // Its autograd kernel, which only refuses a backward pass, is boxed.
+      std::optional<at::AutoDispatchBelowADInplaceOrView> below;
+      if (!ops::needs_gradient(*layer)) below.emplace();
+      result = ops::quantized_layer(*quantized);
+    } else {
       const py::gil_scoped_release release;
       result = is_convolution_ ? ops::convolution(*layer, geometry) : ops::linear(*layer);
     }
@@ -84,6 +143,7 @@ class FusedCall {
   }
 
   std::string route(const at::Tensor& weight) const {
+    if (form_) return weight.is_cpu() ? form_->route() : "twin";
     if (groups_ <= 0 || weight.dim() != axes_ + 2) return "twin";
     ops::Layer layer = {{weight, weight, {}}, {}, {}};
     choose_dtypes(layer);
@@ -105,9 +165,15 @@ class FusedCall {
     for (size_t i = 0; i < 10; ++i) {
       PyObject* object = PyTuple_GET_ITEM(args.ptr(), i);
       if (object == Py_None && i >= 2) continue;
+      if (form_ && i == 1) {
+        t[i] = form_->stand_in();
+        continue;
+      }
       if (!is_plain_tensor(object)) return {};
       t[i] = THPVariable_Unpack(object);
-      if (!(ops::has_kernels(t[i]->scalar_type()) || t[i]->scalar_type() == at::kDouble)) return {};
+      const at::ScalarType dtype = t[i]->scalar_type();
+      if (!(ops::has_kernels(dtype) || dtype == at::kDouble || (form_ && dtype == at::kByte)))
+        return {};
     }
     if (t[1]->dim() != axes_ + 2 || (t[2] && t[2]->sizes() != at::IntArrayRef{outputs(*t[1])}))
       return {};
@@ -197,9 +263,10 @@ class FusedCall {
     return fits(e.before, before_order_) && fits(e.after, after_order_);
   }
 
+  std::optional<QuantizedForm> form_;
   bool is_convolution_;
   int64_t axes_ = 0;
-  std::vector<int64_t> stride_, padding_, dilation_, output_padding_;
+  std::vector<int64_t> stride_ = {1}, padding_ = {0}, dilation_ = {1}, output_padding_;
   bool same_ = false;
   bool transposed_ = false;
   int64_t groups_ = 1;
@@ -248,7 +315,7 @@ py::object restore_layout(py::object value, py::handle leader, const py::args& s
 
 void bind_fused_call(py::module_& module) {
   py::class_<FusedCall>(module, "FusedCall")
-      .def(py::init<py::object, py::object, py::object>())
+      .def(py::init<py::object, py::object, py::object, py::object>())
       .def("call", &FusedCall::call)
       .def("route", &FusedCall::route);
   module.def("device_route",

@@ -15,6 +15,8 @@ struct Markers {
   PyObject* empty;
   PyObject* not_empty;
   PyObject* number;
+  PyObject* pair;
+  PyObject* handed_on;  // a dict whose keys are the classes of object that a trace can hand on
 } markers;
 
 bool matches(PyObject* value, PyObject* expected) {
@@ -159,7 +161,13 @@ bool ops_are_intercepted() {
 PyObject* kind_of(PyObject* value) {
   if (is_plain_tensor(value)) return markers.tensor;
   if (value == Py_None || PyBool_Check(value) || PyUnicode_CheckExact(value)) return value;
-  return PyLong_CheckExact(value) || PyFloat_CheckExact(value) ? markers.number : nullptr;
+  if (PyLong_CheckExact(value) || PyFloat_CheckExact(value)) return markers.number;
+  if (PyTuple_CheckExact(value) && PyTuple_GET_SIZE(value) == 2 &&
+      is_plain_tensor(PyTuple_GET_ITEM(value, 0)) && is_plain_tensor(PyTuple_GET_ITEM(value, 1))) {
+    return markers.pair;
+  }
+  PyObject* type = reinterpret_cast<PyObject*>(Py_TYPE(value));
+  return PyDict_GetItem(markers.handed_on, type) ? type : nullptr;
 }
 
 // The kinds of the positional arguments, then a (name, kind) pair for each keyword.
@@ -187,8 +195,9 @@ void bind_guards(py::module_& module) {
     module.attr(name) = value;
     return value.release().ptr();
   };
-  markers = {marker("ABSENT"), marker("TENSOR"), marker("EMPTY"), marker("NOT_EMPTY"),
-             marker("NUMBER")};
+  markers = {marker("ABSENT"), marker("TENSOR"), marker("EMPTY"),           marker("NOT_EMPTY"),
+             marker("NUMBER"), marker("PAIR"),   py::dict().release().ptr()};
+  module.attr("HANDED_ON") = py::handle(markers.handed_on);
   py::class_<Seen>(module, "Seen").def(py::init<>());
   module.def("guards_hold", guards_hold);
   module.def("ops_are_intercepted", ops_are_intercepted);

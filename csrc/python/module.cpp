@@ -1,6 +1,7 @@
 // The private module intel_ext._C.
 
 #include "cpu/isa.h"
+#include "cpu/quantized.h"
 #include "ops/activations.h"
 #include "ops/device/devices.h"
 #include "ops/memory.h"
@@ -28,6 +29,7 @@ PYBIND11_MODULE(_C, module) {
   bind_guards(module);
   bind_replays(module);
   bind_jit(module);
+  bind_language(module);
 
 #if defined(__clang__)
   module.attr("COMPILER") = "Clang " __clang_version__;
@@ -41,6 +43,7 @@ PYBIND11_MODULE(_C, module) {
   });
   module.def("active_target", [] { return cpu::active_target().name; });
   module.def("select_target", cpu::select_target);
+  module.def("has_vnni", cpu::has_vnni);
   module.def("has_amx", cpu::has_amx_bf16);
   module.def("stock_is_native", ops::onednn::computes_natively);
   module.def("force_route", force_route);

@@ -27,6 +27,7 @@ _WITHOUT_EFFECTS = {
     unpack,
     *("contiguous", "unbind", "chunk", "split", "softmax", "matmul", "to", "float", "type_as"),
     *(getattr, operator.matmul, operator.neg, torch.matmul, torch.bmm, torch.addmm, F.softmax),
+    *("pow", torch.pow, torch.rsqrt),
 }
 
 
@@ -69,6 +70,23 @@ def is_about_shapes(node: Node) -> bool:
             node.target in _ARITHMETIC and all(map(is_about_shapes, node.all_input_nodes))
         )
     return bool(node.meta["about_shapes"])
+
+
+def known_length(node: Node) -> int | None:
+    """Of a shape, or a slice of one, if no guess is needed."""
+    whole, *rest = node.args or (None,)
+    if not isinstance(whole, Node):
+        return None
+    if node.target is getattr and rest == ["shape"]:
+        return whole.meta.get("rank")
+    if (
+        node.target is operator.getitem
+        and type(rest[0]) is slice
+        and node.all_input_nodes == [whole]
+    ):
+        length = known_length(whole)
+        return None if length is None else len(range(length)[rest[0]])
+    return None
 
 
 def has_no_effect(node: Node) -> bool:

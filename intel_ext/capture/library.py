@@ -4,7 +4,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from ..fusion.vocabulary import require, require_rank
+from ..ops.quantized_call import quantized_layer
 from .value import PLACEHOLDER_TEXT
 
 if TYPE_CHECKING:
@@ -44,6 +45,14 @@ _NATIVE_OPS = (
 )
 
 
+# Functions of ours that are recorded as torch's ops are. Each returns a new tensor, of this rank if
+# that is known.
+RECORDED: dict[Callable[..., Any], int | None] = {quantized_layer: None}
+# By the code of a wrapper that changes nothing: takes the wrapper and its positional arguments, and
+# gives the function to trace instead and that one's.
+UNWRAPPERS: dict[CodeType, Callable[..., tuple[Any, ...]]] = {}
+
+
 def name_of(value: object) -> str:
     return f"`{getattr(value, '__name__', type(value).__name__)}`"
 
@@ -62,6 +71,8 @@ def is_torch_op(function: object) -> bool:
         return any(getattr(space, function.__name__, None) is function for space in _NATIVE_OPS)
     if type(function) is not FunctionType or function is F.multi_head_attention_forward:
         return False  # its second result may be None
+    if function in RECORDED:
+        return True
     home = function.__globals__.get("__name__")
     if home == "torch._jit_internal":  # the wrapper around max_pool2d and its kin
         return function is getattr(F, function.__name__, None)

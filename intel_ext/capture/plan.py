@@ -16,7 +16,7 @@ from ..fusion.vocabulary import describe, is_bookkeeping
 from .codegen import to_function, to_reader
 from .guards import Compiled, compile_guards
 from .guesses import has_no_effect
-from .tracer import trace
+from .tracer import is_input, trace
 
 # Finding a recording costs about as much as one fused call.
 _FEWEST_TO_REPLAY = 2
@@ -88,7 +88,7 @@ def make_plan(
     plan = plan_graph(traced.graph, type(module).__name__, options)
     plan.guards = guards
     kinds = [kind[1] if isinstance(kind, tuple) else kind for kind in signature]
-    inputs = tuple(i for i, kind in enumerate(kinds) if kind is _C.TENSOR or kind is _C.NUMBER)
+    inputs = tuple(i for i, kind in enumerate(kinds) if is_input(kind))
     if len(inputs) < len(kinds) or any(isinstance(kind, tuple) for kind in signature):
         plan.inputs = inputs
     return plan

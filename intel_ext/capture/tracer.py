@@ -20,7 +20,7 @@ from torch.fx import Graph, Node
 
 from .. import _C
 from ..fusion.vocabulary import describe, is_bookkeeping
-from . import bytecode, guesses
+from . import bytecode, guesses, library
 from .decline import Decline
 from .guards import Guard
 from .standins import is_constant, real_of
@@ -45,7 +45,7 @@ def trace(
     has_own_settings: Callable[[nn.Module], bool],
     may_guess: bool,
 ) -> Trace:
-    """`signature` is that of `_C.signature`. Each tensor and number in it is a placeholder."""
+    """`signature` is that of `_C.signature`."""
     tracer = Tracer(module, has_own_settings, may_guess)
     try:
         return Trace(tracer.run(signature), tracer.guards)
@@ -55,6 +55,11 @@ def trace(
         # Stand-ins and the tracer refer to one another, and would keep the model alive.
         vars(tracer.world).clear()
         vars(tracer).clear()
+
+
+def is_input(kind: object) -> bool:
+    """Whether an argument of this kind is a placeholder, rather than a constant of the trace."""
+    return kind in (_C.TENSOR, _C.NUMBER, _C.PAIR) or isinstance(kind, type)
 
 
 def _reason(error: Exception) -> str:
@@ -99,11 +104,15 @@ class Tracer:
 
     def run(self, signature: tuple[Any, ...]) -> Graph:
         def argument(kind: object) -> Any:
-            if kind is not _C.TENSOR and kind is not _C.NUMBER:
+            if not is_input(kind):
                 return kind
             node = self.graph.placeholder("input")
             node.meta["about_shapes"] = kind is _C.NUMBER
-            return Value(self, node, torch.Tensor if kind is _C.TENSOR else None, False)
+            if kind is _C.PAIR:
+                items = [self.graph.call_function(operator.getitem, (node, i)) for i in (0, 1)]
+                return tuple(Value(self, item, torch.Tensor, False) for item in items)
+            known = kind if isinstance(kind, type) else torch.Tensor if kind is _C.TENSOR else None
+            return Value(self, node, known, False)
 
         args = [argument(kind) for kind in signature if not isinstance(kind, tuple)]
         kwargs = {pair[0]: argument(pair[1]) for pair in signature if isinstance(pair, tuple)}
@@ -143,6 +152,9 @@ class Tracer:
     ) -> Value:
         op = "call_method" if isinstance(target, str) else "call_function"
         node = self._node(op, target, args, kwargs)
+        if target in library.RECORDED:
+            node.meta["rank"] = library.RECORDED[target]
+            return Value(self, node, torch.Tensor, False)
         return Value(self, node, _result_type(node, args), may_be_none)
 
     def read_tensor(self, entries: dict[Any, Any], key: Any, owner: object) -> Value:
@@ -174,6 +186,8 @@ class Tracer:
     def run_function(self, function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
         code = function.__code__
         self.guard_definition(function)
+        if unwrap := library.UNWRAPPERS.get(code):
+            return self.run_function(*unwrap(function, *args), **kwargs)
         scan = bytecode.scan(code)
         if scan.refusal:
             raise Decline(scan.refusal)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, cast
 import torch
 from torch.fx import Node
 
+from .. import _C
 from ..fusion.vocabulary import require, unpack
 from . import bytecode, guesses
 from .decline import Decline
@@ -36,6 +37,10 @@ class Value:
             object.__setattr__(self, name, value)
 
     def __getattr__(self, name: str) -> Any:
+        if self._type in _C.HANDED_ON:
+            if name not in _C.HANDED_ON[self._type]:
+                raise Decline(f"reads `.{name}` of a {self._type.__name__}")
+            return lambda *args, **kwargs: self._tracer.record(name, (self, *args), kwargs)
         if name in _READABLE:
             return self._tracer.record(getattr, (self, name))
         is_method = callable(getattr(torch.Tensor, name, None)) and name not in (
@@ -73,6 +78,11 @@ class Value:
 
     def _guess(self, confirm: Callable[..., None], usual: int, use: str) -> int:
         """For the code that called a special method."""
+        if (
+            confirm is guesses.confirm_length
+            and (n := guesses.known_length(self._node)) is not None
+        ):
+            return n
         for check in self._node.users:
             if check.target is confirm:
                 return cast(int, check.args[2])

@@ -4,9 +4,11 @@ from torch.fx import Graph
 
 from .. import _C
 from .add_norms import fuse_add_norms
+from .formulas import fuse_formulas
 from .frozen_norms import find_frozen_norms
 from .group import Group
 from .groups import fuse_groups
+from .handover import hand_over_bytes
 from .layout import use_channels_last
 from .options import Options
 from .pooling import max_pool2d, use_our_pool
@@ -22,7 +24,10 @@ def rewrite(graph: Graph, options: Options) -> list[Group]:
         find_frozen_norms(graph)
     if options.epilogues:
         fuse_add_norms(graph)
+        fuse_formulas(graph)
     groups = fuse_groups(graph, options)
+    if any(group.form for group in groups):
+        hand_over_bytes(graph)
     if any(group.policy.dtype for group in groups):
         keep_narrow(graph)
     if options.channels_last:

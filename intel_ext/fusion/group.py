@@ -12,8 +12,10 @@ from torch.fx.node import map_aggregate
 from ..nn.fused import FusedConv, FusedLayer, FusedLinear
 from ..ops.fused_call import FusedCall, Geometry, Policy, Tail
 from ..ops.norm_call import NormCall
+from ..ops.quantized_call import Form, QuantizedCall
 
-# A fused node's arguments. A norm has its momentum and eps in place of `weight` and `bias`.
+# A fused node's arguments. A norm has its momentum and eps in place of `weight` and `bias`, and a
+# quantized layer has a tuple for `weight`.
 OPERANDS = (
     "input", "weight", "bias", "mean", "var", "norm_weight", "norm_bias", "before", "slope", "after"
 )  # fmt: skip
@@ -31,6 +33,7 @@ class Group:
     geometry: Geometry | None
     policy: Policy
     is_norm: bool = False
+    form: Form | None = None  # of a quantized layer
     tail: Tail = field(default_factory=Tail)
     names: list[str] = field(default_factory=list)  # of the steps
     modules: list["weakref.ref[nn.Module] | None"] = field(default_factory=list)  # one per step
@@ -43,6 +46,11 @@ class Group:
         """Makes the module, once the other passes have settled the policy."""
         if self.is_norm:
             self.call = NormCall(self.tail, _replay(self.stock_steps))
+            return self.call.run
+        if self.form:
+            tail = _replay(self.stock_steps)
+            self.call = QuantizedCall(self.geometry, self.tail, self.policy, tail, self.form)
+            self.weight = node.args[1][0].meta.get("read")  # type: ignore[index,union-attr]
             return self.call.run
         readers = [
             operand.meta.get("read") if isinstance(operand, Node) else (lambda: None)

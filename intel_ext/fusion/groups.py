@@ -13,7 +13,8 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from ..ops.fused_call import FusedCall, Order, Policy, convolution_geometry
+from ..ops.fused_call import FusedCall, Geometry, Order, Policy, convolution_geometry
+from ..ops.quantized_call import Form, Tensors
 from .group import OPERANDS, Group, Operand
 from .options import Options
 from .vocabulary import Call, Kind, describe, epilogue_activation, is_number
@@ -226,6 +227,17 @@ def _layer_chain(node: Node, call: Call, options: Options) -> _Chain | None:
     return chain
 
 
+def _quantized_chain(node: Node, call: Call, options: Options) -> _Chain:
+    a = call.args
+    form = Form(*a["form"])
+    axes = len(form.shape) - 2
+    group = Group(Geometry(axes, *a["window"]) if axes else None, options.policy(), form=form)
+    operands = {"input": call.input, "weight": tuple(Tensors(*a["weight"])), "bias": a["bias"]}
+    chain = _Chain(node, f"quantized_conv{axes}d" if axes else "quantized_linear", operands, group)
+    chain.take_norm(options.conv_bn_folding if axes else options.linear_bn_folding)
+    return chain
+
+
 def _norm_chain(node: Node, call: Call, options: Options) -> _Chain | None:
     a = call.args
     if not (isinstance(call.input, Node) and is_number(a["eps"]) and a["eps"] > 0):
@@ -248,6 +260,8 @@ def fuse_groups(graph: Graph, options: Options) -> list[Group]:
         chain = None
         if call is not None and call.kind in (Kind.CONVOLUTION, Kind.LINEAR):
             chain = _layer_chain(node, call, options)
+        elif call is not None and call.kind is Kind.QUANTIZED and isinstance(call.input, Node):
+            chain = _quantized_chain(node, call, options)
         elif call is not None and call.kind is Kind.BATCH_NORM and options.epilogues:
             chain = _norm_chain(node, call, options)
         if chain is None:

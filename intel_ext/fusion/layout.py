@@ -126,18 +126,19 @@ def use_channels_last(graph: Graph) -> None:
         if (group := node.meta.get("group")) and group.geometry:
             group.policy = replace(group.policy, channels_last=True)
             input, weight = node.args[:2]
-            assert isinstance(input, Node) and isinstance(weight, Node)
+            assert isinstance(input, Node)
+            weights = [weight] if isinstance(weight, Node) else []  # not if it is quantized
             leader = leading_residual(node)
             if leader and analysis.is_private(leader):
                 found, leader = sources[analysis.origin[leader]], None
             elif group.geometry.axes == 1:
                 found = []
             elif analysis.is_private(input):
-                found = [*sources[analysis.origin[input]], weight]
+                found = [*sources[analysis.origin[input]], *weights]
             else:
                 # Asked at once, so that the input need not outlive its last reader.
                 with graph.inserting_before(node):
-                    found = [graph.call_function(_C.looks_channels_last, (input,)), weight]
+                    found = [graph.call_function(_C.looks_channels_last, (input,)), *weights]
         else:
             first = (group and leading_residual(node)) or next(
                 n for n in node.all_input_nodes if analysis.is_private(n)

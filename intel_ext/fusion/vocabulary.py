@@ -15,10 +15,13 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
+from ..ops.quantized_call import quantized_layer
+
 
 class Kind(Enum):
     CONVOLUTION = auto()
     LINEAR = auto()
+    QUANTIZED = auto()  # either of those
     NORM = auto()  # BatchNorm on running statistics
     BATCH_NORM = auto()  # on the batch's own, which writes to the running ones
     ACTIVATION = auto()
@@ -149,6 +152,10 @@ for _axes in (1, 2, 3):
         f"conv_transpose{_axes}d",
         {**_WINDOW, "output_padding": 0, "groups": 1, "dilation": 1},
     )
+
+_SPELLINGS[quantized_layer] = _Spelling(
+    Kind.QUANTIZED, "quantized", {**_LAYER, "form": None, "window": ()}, False
+)
 
 # torch.batch_norm and torch.dropout take other arguments than their namesakes.
 _NORM = {"running_mean": None, "running_var": None, **_LAYER, "training": False}

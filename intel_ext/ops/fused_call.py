@@ -51,17 +51,22 @@ class Policy:
 class FusedCall:
     """Runs a layer and its tail as one op, or step by step for inputs that the op treats otherwise.
 
-    `geometry` is None for a linear layer.
+    `geometry` is None for a linear layer, and `form` unless the layer is quantized.
     """
 
     def __init__(
-        self, geometry: Geometry | None, tail: Tail, policy: Policy, stock_tail: StockTail
+        self,
+        geometry: Geometry | None,
+        tail: Tail,
+        policy: Policy,
+        stock_tail: StockTail,
+        form: object = None,
     ) -> None:
         self.geometry = geometry
         self.tail = tail
         self.policy = policy
         self._stock_tail = stock_tail
-        whole = _C.FusedCall(geometry, tail, policy)
+        whole = _C.FusedCall(geometry, tail, policy, form)
         self.at_once = whole.call  # returns None if the call must run in steps
         self.route: Callable[[Any], str] = whole.route
         self.ran_in_steps = False  # for `explain`, which resets it
@@ -76,7 +81,7 @@ class FusedCall:
         self.ran_in_steps = True
         if self._layer_alone is None:
             policy = replace(self.policy, narrow=False, channels_last=False)
-            self._layer_alone = _C.FusedCall(self.geometry, Tail(), policy)
+            self._layer_alone = _C.FusedCall(self.geometry, Tail(), policy, None)
         y = self._layer_alone.call(input, weight, bias, *[None] * len(rest))
         if y is None:
             y = self._stock_layer(input, weight, bias)

@@ -169,4 +169,38 @@ void gate(const Pooling& shared, const Threads& threads) {
   });
 }
 
+void max_pool_bytes(const Pooling& p, const Threads& threads) {
+  typedef uint8_t Lanes __attribute__((vector_size(kVectorBytes)));
+  const int64_t rows = p.batch * p.height.output;
+  const double reads = double(rows) * p.width.output * p.height.kernel * p.width.kernel;
+  const int workers = workers_for(threads, 3 * reads * ceil_div(p.channels, kVectorBytes));
+  parallel(threads, workers, rows, [&](Tasks& tasks) {
+    const Axis down = p.height, across = p.width;
+    const int64_t channels = p.channels;
+    for (int64_t row; (row = tasks.next()) >= 0;) {
+      const uint8_t* image = static_cast<const uint8_t*>(p.input) +
+                             row / down.output * down.input * across.input * channels;
+      const Span ys = window(down, row % down.output);
+      for (int64_t x = 0; x < across.output; ++x) {
+        const Span xs = window(across, x);
+        uint8_t* out = static_cast<uint8_t*>(p.out) + (row * across.output + x) * channels;
+        const auto pool = [&]<class T>(int64_t j, T most) __attribute__((always_inline)) {
+          for (int64_t i = 0; i < ys.count; ++i) {
+            int64_t at = ((ys.first + i * down.dilation) * across.input + xs.first) * channels + j;
+            for (int64_t n = xs.count; n > 0; --n, at += across.dilation * channels) {
+              T value;
+              __builtin_memcpy(&value, image + at, sizeof value);
+              most = value > most ? value : most;
+            }
+          }
+          __builtin_memcpy(out + j, &most, sizeof most);
+        };
+        int64_t j = 0;
+        for (; j + kVectorBytes <= channels; j += kVectorBytes) pool(j, Lanes{});
+        for (; j < channels; ++j) pool(j, uint8_t{});
+      }
+    }
+  });
+}
+
 }  // namespace intel_ext::cpu::INTEL_EXT_TARGET

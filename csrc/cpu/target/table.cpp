@@ -23,6 +23,14 @@ void interaction(const Interaction&, const Threads&);
 void average_pool(const Pooling&, const Threads&);
 void softmax(const Softmax&, const Threads&);
 void group_norm(const GroupNorm&, const Threads&);
+bool round_to_bytes(const Rounding&, const Threads&);
+void survey(const IntegerWeight&, Survey*);
+void integer_convolution(const IntegerConvolution&, const Epilogue&, const Threads&);
+void max_pool_bytes(const Pooling&, const Threads&);
+void weight_only_linear(const WeightOnlyLinear&, const Epilogue&, const Threads&);
+void rms_norm(const RmsNorm&, const Threads&);
+void rotary(const Rotary&, const Threads&);
+bool few_query_attention(const Attention&, const Threads&);
 
 namespace {
 
@@ -42,14 +50,50 @@ void linear(const Linear& l, const Epilogue& epilogue, const Threads& threads) {
   (few ? few_row_linear : many_row_linear)(l, epilogue, threads);
 }
 
+// With queries in the lanes, fewer than a vector's would leave most of them empty.
+bool any_attention(const Attention& a, const Threads& threads) {
+  return (a.queries < kLanes ? few_query_attention : attention)(a, threads);
+}
+
 }  // namespace
 
-extern const Kernels kKernels = {
-    kLanes,        kNativeBf16,     is_depthwise, packed_bytes, pack,         convolution,
-    linear,        product,         attention,    max_pool,     mean_pool,    gate,
-    layer_norm,    epilogue,        fold_norm,    transpose,    convert,      moments,
-    tail_gradient, pack_transposed, bernoulli,    lstm_step,    roi_align,    roi_align_backward,
-    nms,           sum_bags,        spread_bags,  interaction,  average_pool, softmax,
-    group_norm};
+extern const Kernels kKernels = {kLanes,
+                                 kNativeBf16,
+                                 is_depthwise,
+                                 packed_bytes,
+                                 pack,
+                                 convolution,
+                                 linear,
+                                 product,
+                                 any_attention,
+                                 max_pool,
+                                 mean_pool,
+                                 gate,
+                                 layer_norm,
+                                 epilogue,
+                                 fold_norm,
+                                 transpose,
+                                 convert,
+                                 moments,
+                                 tail_gradient,
+                                 pack_transposed,
+                                 bernoulli,
+                                 lstm_step,
+                                 roi_align,
+                                 roi_align_backward,
+                                 nms,
+                                 sum_bags,
+                                 spread_bags,
+                                 interaction,
+                                 average_pool,
+                                 softmax,
+                                 group_norm,
+                                 round_to_bytes,
+                                 survey,
+                                 integer_convolution,
+                                 max_pool_bytes,
+                                 weight_only_linear,
+                                 rms_norm,
+                                 rotary};
 
 }  // namespace intel_ext::cpu::INTEL_EXT_TARGET

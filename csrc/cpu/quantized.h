@@ -1,0 +1,85 @@
+// What the quantized kernels compute. docs/quantization.md describes the weights' form, which is
+// the same on every CPU and is read in place.
+#pragma once
+
+#include "cpu/kernels.h"
+
+namespace intel_ext::cpu {
+
+// A weight is [panel][quad][output][4]: a lane of any vector holds four inputs of one output. With
+// four bits, a byte holds an input of each of two quads.
+inline constexpr int64_t kPanelOutputs = 16;
+// Inputs are padded with zeros to a multiple of this, and a weight-only layer rounds this many with
+// one scale.
+inline constexpr int64_t kBlockInputs = 32;
+// Up to here a sum of products of two bytes fits in 32 bits.
+inline constexpr int64_t kMostIntegerInputs = 65536;
+
+// Whether this CPU adds four products of bytes in one instruction, on 512 bits or else on 256.
+__attribute__((visibility("default"))) bool has_vnni(bool wide);
+
+// The byte b stands for (b - zero) * scale. `zero` is a whole number from 0 to 255.
+struct Grid {
+  float scale;
+  float zero;
+};
+
+// Floats to bytes.
+struct Rounding {
+  Rows input;
+  int64_t rows;
+  int64_t columns;
+  const float* smoothing;  // a factor for each column, or null
+  uint8_t* out;
+  int64_t out_stride;
+  const Grid* grid;  // or else each row gets the finest grid that holds it, in `row_grids`
+  Grid* row_grids;
+};
+
+struct IntegerWeight {
+  const int8_t* levels;
+  int64_t groups;
+  int64_t outputs;  // in each group
+  int64_t length;   // of a sum: taps times a group's inputs
+};
+
+// What `Kernels::survey` finds out about a weight. The sum of each output's levels follows it.
+struct Survey {
+  // Whether no input can take the sum of the products 0, 1, 4 and 5 of any eight, or of the other
+  // four, out of 16 bits. Without VNNI such a weight is twice as fast.
+  int32_t has_headroom;
+};
+
+// A convolution on bytes. A linear layer is one of a single tap and a single row.
+struct IntegerConvolution {
+  const uint8_t* input;  // channels are adjacent
+  int64_t batch;
+  int64_t batch_stride;
+  Axis height;
+  Axis width;
+  IntegerWeight weight;
+  const Survey* survey;
+  const float* weight_scales;
+  const Grid* grid;
+  bool grid_per_row;
+  // With these, the epilogue's `before` and `out` are bytes, whatever their dtype says.
+  const Grid* before_grid;
+  const Grid* out_grid;
+  const float* sums = nullptr;  // [pixel][channel], if another library has made them
+};
+
+// A linear layer on float inputs, whose weight has a scale for each group of inputs.
+struct WeightOnlyLinear {
+  Rows input;
+  int64_t rows;
+  int64_t inputs;
+  int64_t outputs;
+  const uint8_t* levels;  // signed with eight bits
+  int bits;
+  const uint16_t* scales;  // bf16, [panel][group][output]
+  const uint8_t* zeros;    // alike, and only with four bits
+  int64_t group_size;      // a multiple of kBlockInputs
+  bool rounds_input;       // to eight bits, a block at a time
+};
+
+}  // namespace intel_ext::cpu

@@ -1,0 +1,214 @@
+// A quantized layer on the CPU kernels.
+
+#include <cmath>
+
+#include "cpu/table.h"
+#include "ops/bound_epilogue.h"
+#include "ops/host.h"
+#include "ops/layout.h"
+#include "ops/memory.h"
+#include "ops/quantized/call.h"
+#include "ops/weight_cache.h"
+
+namespace intel_ext::ops {
+namespace {
+
+template <class T>
+const T* data_of(const OptionalTensor& t) {
+  return given(t) ? static_cast<const T*>(t->const_data_ptr()) : nullptr;
+}
+
+const cpu::Grid* grid_of(const OptionalTensor& t) {
+  const cpu::Grid* grid = data_of<cpu::Grid>(t);
+  TORCH_CHECK_VALUE(!grid || (std::isnormal(grid->scale) && grid->scale > 0 && 0 <= grid->zero &&
+                              grid->zero <= 255 && grid->zero == std::round(grid->zero)),
+                    kQuantizedLayer,
+                    ": expected a grid of a positive scale and a whole number up to 255, but got ",
+                    grid->scale, " and ", grid->zero);
+  return grid;
+}
+
+bool fits_kernels(const QuantizedLayer& q, const Layer& layer, at::SymIntArrayRef result) {
+  bool fits = has_kernels(q.float_dtype()) &&
+              (q.weight.group_size || q.weight.length() <= cpu::kMostIntegerInputs);
+  const auto check = [&](const char* name, const at::Tensor& t) {
+    TORCH_CHECK(is_within_storage(t), kQuantizedLayer, ": '", name,
+                "' needs more bytes than its storage has");
+  };
+  layer.for_each_tensor([&](std::string_view name, const at::Tensor& t) {
+    const bool bytes = t.scalar_type() == at::kByte &&
+                       (name == "input" || (name == "before" && given(q.before_grid)));
+    fits = fits && t.numel() > 0 && (bytes || has_kernels(t.scalar_type()));
+    if (name == "before" || name == "after") fits = fits && broadcasts_to(t.sym_sizes(), result);
+    check(name.data(), t);
+  });
+  for (const OptionalTensor& t :
+       {OptionalTensor(q.weight.levels), OptionalTensor(q.weight.scale), q.weight.zero,
+        q.input_grid, q.smoothing, q.before_grid, q.out_grid}) {
+    if (!given(t)) continue;
+    fits = fits && t->is_contiguous();
+    check("weight or grid", *t);
+  }
+  return fits;
+}
+
+at::Tensor input_rows(const at::Tensor& input) {
+  const at::Tensor rows = input.dim() == 2 ? input : input.reshape({-1, input.size(-1)});
+  return rows.stride(1) == 1 ? rows : rows.contiguous();
+}
+
+void round_input(const cpu::Rounding& rounding) {
+  TORCH_CHECK_VALUE(launch({rounding}), kQuantizedLayer,
+                    ": the input has NaN or infinity, which a static int8 layer cannot hold");
+}
+
+at::Tensor survey_of(const QuantizedWeight& w, const cpu::IntegerWeight& weight) {
+  const Form form = {.kind = Form::Kind::survey,
+                     .dtype = at::kChar,
+                     .groups = w.groups,
+                     .matrix = {weight.outputs, weight.length}};
+  return prepared_weight(w.levels, form, true, [&] {
+    at::Tensor found = empty_bytes(sizeof(cpu::Survey) + w.shape[0] * sizeof(int32_t));
+    kernels().survey(weight, static_cast<cpu::Survey*>(found.mutable_data_ptr()));
+    return found;
+  });
+}
+
+// Completes `c`, which has the input and its grid, and runs it. `sums` are oneDNN's, if defined.
+void launch_integers(const QuantizedLayer& q, cpu::IntegerConvolution c, const Tail& tail,
+                     const at::Tensor& sums) {
+  const QuantizedWeight& w = q.weight;
+  c.weight = {data_of<int8_t>(w.levels), w.groups, w.shape[0] / w.groups, w.length()};
+  c.weight_scales = data_of<float>(w.scale);
+  c.before_grid = grid_of(q.before_grid);
+  c.out_grid = grid_of(q.out_grid);
+  at::Tensor survey;
+  if (!sums.defined()) {
+    survey = survey_of(w, c.weight);
+  } else {
+    // oneDNN has taken off a common zero. Zeros for each row are left to us, and a last row of ones
+    // has given the sum of each output's levels.
+    c.sums = data_of<float>(sums);
+    survey = sums.new_zeros(w.shape[0] + 1, at::kInt);
+    if (c.grid_per_row) survey.narrow(0, 1, w.shape[0]).copy_(sums.select(0, -1));
+  }
+  c.survey = data_of<cpu::Survey>(survey);
+  launch({c, tail});
+}
+
+void integer_linear(const QuantizedLayer& q, const at::Tensor& rows, const Tail& tail) {
+  const int64_t count = rows.size(0), inputs = rows.size(1);
+  const bool dynamic = q.rounding == "dynamic", theirs = integer_route(true) == Route::onednn;
+  const at::Tensor grids = dynamic ? empty_result({count, 2}, at::kFloat) : *q.input_grid;
+  const cpu::Grid* grid = dynamic ? nullptr : grid_of(grids);
+  at::Tensor bytes = rows;
+  if (rows.scalar_type() != at::kByte) {
+    // Rows a power of two apart would share the cache's sets.
+    const int64_t stride = inputs + (inputs % 512 == 0 && !theirs ? 64 : 0);
+    bytes = empty_result({count + (theirs && dynamic), inputs}, {stride, 1}, at::kByte);
+    round_input({{rows.const_data_ptr(), dtype_of(rows), rows.stride(0)},
+                 count,
+                 inputs,
+                 data_of<float>(q.smoothing),
+                 bytes.mutable_data_ptr<uint8_t>(),
+                 stride,
+                 grid,
+                 dynamic ? static_cast<cpu::Grid*>(grids.mutable_data_ptr()) : nullptr});
+    if (theirs && dynamic) bytes.select(0, count).fill_(1);
+  }
+  cpu::IntegerConvolution c = {};
+  c.input = data_of<uint8_t>(bytes);
+  c.batch = 1;
+  c.width = {count, count, 1, 1, 0, 1, bytes.stride(0)};
+  c.grid = data_of<cpu::Grid>(grids);
+  c.grid_per_row = dynamic;
+  launch_integers(q, c, tail,
+                  theirs ? onednn::integer_sums(bytes, grid ? grid->zero : 0, q.weight, nullptr)
+                         : at::Tensor());
+}
+
+void integer_convolution(const QuantizedLayer& q, const ConvolutionShape& shape,
+                         const at::Tensor& out, const Tail& tail) {
+  at::Tensor bytes = to_channels_last(shape.batched ? q.input : q.input.unsqueeze(0));
+  cpu::IntegerConvolution c = {};
+  c.grid = grid_of(q.input_grid);
+  if (bytes.scalar_type() != at::kByte) {
+    const at::Tensor floats = std::exchange(bytes, empty_channels_last(bytes.sizes(), at::kByte));
+    round_input({{floats.const_data_ptr(), dtype_of(floats), 0},
+                 1,
+                 floats.numel(),
+                 nullptr,
+                 bytes.mutable_data_ptr<uint8_t>(),
+                 0,
+                 c.grid,
+                 nullptr});
+  }
+  const auto axis = [&](int64_t i, int64_t stride) -> cpu::Axis {
+    if (i < 0) return {};
+    return {bytes.size(i + 2),
+            out.size(i + 2),
+            q.weight.shape[i + 2],
+            shape.stride[i],
+            shape.leading[i],
+            shape.dilation[i],
+            stride};
+  };
+  c.input = data_of<uint8_t>(bytes);
+  c.batch = bytes.size(0);
+  c.batch_stride = bytes.numel() / c.batch;
+  c.width = axis(shape.axes - 1, bytes.size(1));
+  c.height = axis(shape.axes - 2, bytes.size(1) * c.width.input);
+  const bool theirs =
+      integer_route(shape.axes == 2 && shape.leading == shape.trailing) == Route::onednn;
+  launch_integers(
+      q, c, tail,
+      theirs ? onednn::integer_sums(bytes, c.grid->zero, q.weight, &shape) : at::Tensor());
+}
+
+void weight_only_linear(const QuantizedLayer& q, const at::Tensor& rows, const Tail& tail) {
+  const QuantizedWeight& w = q.weight;
+  launch({cpu::WeightOnlyLinear{{rows.const_data_ptr(), dtype_of(rows), rows.stride(0)},
+                                rows.size(0),
+                                w.shape[1],
+                                w.shape[0],
+                                data_of<uint8_t>(w.levels),
+                                given(w.zero) ? 4 : 8,
+                                data_of<uint16_t>(w.scale),
+                                data_of<uint8_t>(w.zero),
+                                w.group_size,
+                                q.rounding == "blocks"},
+          tail});
+}
+
+}  // namespace
+
+at::Tensor quantized_cpu(const QuantizedLayer& q) {
+  check_quantization(q);
+  const at::Tensor weight = stand_in_weight(q.weight.shape, at::kFloat);
+  const Layer layer = {{q.input, weight, q.bias}, q.epilogue, {at::kFloat, q.float_dtype()}};
+  // The input may be bytes, which a float layer's may not.
+  const Layer of_floats = {{weight, weight, q.bias}, layer.epilogue, layer.policy};
+  const at::ScalarType dtype = given(q.out_grid) ? at::kByte : q.float_dtype();
+
+  if (q.is_linear()) {
+    const at::SymDimVector shape = linear_shape(layer.operands);
+    check_layer(kQuantizedLayer, of_floats, shape, shape.size() - 1);
+    if (!fits_kernels(q, layer, shape)) return quantized_twin(q);
+    at::Tensor out = empty_result(c10::asIntArrayRefUnchecked(shape), dtype);
+    (q.weight.group_size ? weight_only_linear : integer_linear)(
+        q, input_rows(q.input), BoundEpilogue(kQuantizedLayer, layer, out, out.dim() - 1).get());
+    return out;
+  }
+
+  const ConvolutionShape shape = convolution_shape(layer.operands, q.geometry);
+  check_layer(kQuantizedLayer, of_floats, shape.result, shape.channel_axis());
+  if (!fits_kernels(q, layer, shape.result)) return quantized_twin(q);
+  at::DimVector sizes(c10::asIntArrayRefUnchecked(shape.result));
+  if (!shape.batched) sizes.insert(sizes.begin(), 1);
+  at::Tensor out = empty_channels_last(sizes, dtype);
+  integer_convolution(q, shape, out, BoundEpilogue(kQuantizedLayer, layer, out, 1).get());
+  if (!result_is_channels_last(layer.operands, q.geometry)) out = to_channels_first(out);
+  return shape.batched ? out : out.squeeze(0);
+}
+
+}  // namespace intel_ext::ops

@@ -1,0 +1,85 @@
+// The schemas of the quantized ops, which may only grow, and their kernels for each dispatch key.
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
+#include <torch/library.h>
+
+#include "ops/quantized/call.h"
+
+namespace intel_ext::ops {
+namespace {
+
+using Optional = const OptionalTensor&;
+
+template <at::Tensor (*kRun)(const QuantizedLayer&)>
+at::Tensor gather(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& scale,
+                  Optional zero, at::IntArrayRef shape, int64_t group_size,
+                  std::string_view rounding, Optional bias, Optional input_grid, Optional smoothing,
+                  Optional before_grid, Optional out_grid, at::IntArrayRef stride,
+                  at::IntArrayRef padding, at::IntArrayRef dilation, int64_t groups,
+                  bool channels_last, Optional mean, Optional variance, Optional norm_weight,
+                  Optional norm_bias, double eps, Optional before, std::string_view activation,
+                  at::ArrayRef<double> args, Optional slope, Optional after,
+                  std::string_view after_op, std::optional<at::ScalarType> out_dtype) {
+  static constexpr int64_t kNoOutputPadding = 0;
+  return kRun({input,
+               {weight, scale, zero, shape, group_size, groups},
+               bias,
+               rounding,
+               input_grid,
+               smoothing,
+               before_grid,
+               out_grid,
+               {stride, padding, dilation, false, kNoOutputPadding, groups, channels_last},
+               {mean, variance, norm_weight, norm_bias, eps, before, activation, args, slope, after,
+                after_op},
+               out_dtype});
+}
+
+at::Tensor dequantize_op(const at::Tensor& levels, const at::Tensor& scale, Optional zero,
+                         at::IntArrayRef shape, int64_t group_size, int64_t groups, Optional rows) {
+  constexpr const char* kOp = "intel_ext::dequantize";
+  const QuantizedWeight weight = {levels, scale, zero, shape, group_size, groups};
+  check_weight(kOp, weight);
+  TORCH_CHECK(!given(rows) || (rows->dim() == 1 && groups == 1), kOp,
+              ": expected 'rows' to have one dimension, and the weight one group");
+  return dequantize(weight, rows);
+}
+
+}  // namespace
+
+at::Tensor quantized_layer(const QuantizedLayer& q) {
+  static const auto op = c10::Dispatcher::singleton()
+                             .findSchemaOrThrow(kQuantizedLayer, "")
+                             .typed<decltype(gather<quantized_cpu>)>();
+  const auto& [w, g, e] = std::tie(q.weight, q.geometry, q.epilogue);
+  return op.call(q.input, w.levels, w.scale, w.zero, w.shape, w.group_size, q.rounding, q.bias,
+                 q.input_grid, q.smoothing, q.before_grid, q.out_grid, g.stride, g.padding,
+                 g.dilation, g.groups, g.channels_last, e.norm_mean, e.norm_var, e.norm_weight,
+                 e.norm_bias, e.norm_eps, e.before, e.activation, e.activation_args, e.slope,
+                 e.after, e.after_op, q.out_dtype);
+}
+
+#define INTEL_EXT_WEIGHT_SCHEMA \
+  "Tensor weight, Tensor weight_scale, Tensor? weight_zero, int[] shape, int group_size, "
+
+TORCH_LIBRARY_FRAGMENT(intel_ext, m) {
+  using c10::DispatchKey;
+  m.def("quantized_layer(Tensor input, " INTEL_EXT_WEIGHT_SCHEMA
+        "str rounding, Tensor? bias=None, Tensor? input_grid=None, Tensor? smoothing=None, "
+        "Tensor? before_grid=None, Tensor? out_grid=None, int[] stride=[1], int[] padding=[0], "
+        "int[] dilation=[1], int groups=1, bool channels_last=False, " INTEL_EXT_EPILOGUE_SCHEMA
+        "ScalarType? out_dtype=None) -> Tensor",
+        {at::Tag::pt2_compliant_tag});
+  m.impl("quantized_layer", torch::dispatch(DispatchKey::CPU, TORCH_FN(gather<quantized_cpu>)));
+  m.impl("quantized_layer",
+         torch::dispatch(DispatchKey::CompositeExplicitAutograd, TORCH_FN(gather<quantized_twin>)));
+  m.impl("quantized_layer",
+         torch::dispatch(DispatchKey::Autograd, torch::autograd::autogradNotImplementedFallback()));
+  m.def("dequantize(" INTEL_EXT_WEIGHT_SCHEMA "int groups=1, Tensor? rows=None) -> Tensor",
+        {at::Tag::pt2_compliant_tag});
+  m.impl("dequantize",
+         torch::dispatch(DispatchKey::CompositeImplicitAutograd, TORCH_FN(dequantize_op)));
+}
+
+}  // namespace intel_ext::ops

@@ -1,0 +1,124 @@
+"""Finds the formulas that models write out in several ops, and puts one call in place of each.
+
+A formula is written once, as a function. Traced, it is the pattern; called, it is what runs on
+inputs that the kernel does not take.
+"""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Graph, Node, Proxy
+from torch.fx.proxy import GraphAppendingTracer
+
+from .. import _C
+from .vocabulary import Kind, describe
+
+
+def _rms_norm(x: Any, weight: Any, eps: Any) -> Any:
+    wide = x.to(torch.float32)
+    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)).to(x.dtype)
+
+
+def _rotary(x: Any, cosines: Any, sines: Any) -> Any:
+    low, high = x[..., : x.shape[-1] // 2], x[..., x.shape[-1] // 2 :]
+    return x * cosines + torch.cat((-high, low), dim=-1) * sines
+
+
+def _gelu_tanh(x: Any) -> Any:
+    cubic = x + 0.044715 * torch.pow(x, 3.0)
+    return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * cubic))
+
+
+def rms_norm(*operands: Any) -> Any:
+    result = _C.rms_norm(*operands)
+    return _rms_norm(*operands) if result is None else result
+
+
+def rotary(*operands: Any) -> Any:
+    result = _C.rotary(*operands)
+    return _rotary(*operands) if result is None else result
+
+
+def torch_rms_norm(x: Any, shape: Any, weight: Any, eps: Any) -> Any:
+    result = _C.rms_norm(x, weight, eps) if shape == getattr(weight, "shape", None) else None
+    return F.rms_norm(x, shape, weight, eps) if result is None else result
+
+
+# Each formula, with the function and the keywords that replace it.
+_FORMULAS: list[tuple[Callable[..., Any], Callable[..., Any], dict[str, Any]]] = [
+    (_rms_norm, rms_norm, {}),
+    (_rotary, rotary, {}),
+    (_gelu_tanh, F.gelu, {"approximate": "tanh"}),
+]
+
+
+@functools.cache
+def _pattern(formula: Callable[..., Any]) -> tuple[Node, list[Node]]:
+    """Its result and its operands."""
+    graph = Graph()
+    operands = [graph.placeholder(name) for name in inspect.signature(formula).parameters]
+    tracer = GraphAppendingTracer(graph)
+    return formula(*(Proxy(node, tracer) for node in operands)).node, operands
+
+
+def _matches(pattern: Any, value: Any, bound: dict[Node, Any]) -> bool:
+    if isinstance(pattern, Node):
+        if pattern in bound or pattern.op == "placeholder":
+            return bool(bound.setdefault(pattern, value) == value)
+        if not isinstance(value, Node) or (value.op, value.target) != (pattern.op, pattern.target):
+            return False
+        bound[pattern] = value
+        return _matches((pattern.args, pattern.kwargs), (value.args, value.kwargs), bound)
+    if isinstance(pattern, slice) and isinstance(value, slice):
+        ends = [(s.start, s.stop, s.step) for s in (pattern, value)]
+        return _matches(ends[0], ends[1], bound)
+    if isinstance(pattern, dict) and isinstance(value, dict):
+        return pattern.keys() == value.keys() and all(
+            _matches(pattern[key], value[key], bound) for key in pattern
+        )
+    if isinstance(pattern, tuple | list) and isinstance(value, tuple | list):
+        return len(pattern) == len(value) and all(
+            _matches(*pair, bound) for pair in zip(pattern, value, strict=True)
+        )
+    return type(pattern) is type(value) and bool(pattern == value)
+
+
+def _stands_alone(steps: set[Node], last: Node) -> bool:
+    """Whether nothing else reads its steps, or could write between them."""
+    if any(set(step.users) - steps for step in steps - {last}):
+        return False
+    node, left = last, len(steps)
+    while left:
+        call = describe(node)
+        if node in steps:
+            left -= 1
+        elif node.op != "get_attr" and (not call or call.in_place or call.kind is Kind.BATCH_NORM):
+            return False
+        node = node.prev
+    return True
+
+
+def fuse_formulas(graph: Graph) -> None:
+    for node in list(graph.nodes):
+        if node.target is F.rms_norm and len(node.args) == 4:
+            node.target = torch_rms_norm
+        for formula, function, keywords in _FORMULAS:
+            result, operands = _pattern(formula)
+            bound: dict[Node, Any] = {}
+            if node._erased or not _matches(result, node, bound):
+                continue
+            steps = {value for key, value in bound.items() if key not in operands}
+            arguments = tuple(bound[operand] for operand in operands)
+            if any(step in arguments for step in steps) or not _stands_alone(steps, node):
+                continue
+            with graph.inserting_after(node):
+                fused = graph.call_function(function, arguments, keywords)
+            fused.meta.update(node.meta)
+            node.replace_all_uses_with(fused)
+            for step in sorted(steps, reverse=True):
+                graph.erase_node(step)

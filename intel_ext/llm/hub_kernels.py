@@ -1,0 +1,48 @@
+"""Lets a trace see through the wrappers by which transformers can swap a function for a kernel
+from its hub. They keep their state in a context variable, which no trace can follow.
+
+We know them by their code, which we get by wrapping something of our own. If a release of
+transformers makes them otherwise, attention blocks are merely not traced.
+"""
+
+import inspect
+from typing import Any
+
+from torch import nn
+from transformers import integrations
+
+from ..capture.decline import Decline
+from ..capture.library import UNWRAPPERS
+from ..capture.standins import real_of
+
+
+def _plain_function(forward: Any, wrapper: Any, *args: Any) -> tuple[Any, ...]:
+    return inspect.getclosurevars(forward).nonlocals["func"], *args
+
+
+def _plain_forward(forward: Any, module: Any, *args: Any) -> tuple[Any, ...]:
+    # These reads leave guards, so a later swap takes effect.
+    for wrapper in module._kernel_funcs.values():
+        if UNWRAPPERS.get(real_of(wrapper.forward).__code__) is not _plain_function:
+            raise Decline("uses a kernel from the hub")
+    return forward.__wrapped__, module, *args
+
+
+def _register() -> None:
+    if not hasattr(integrations, "use_kernelized_func"):
+        return
+
+    def function() -> None: ...
+
+    class Block(nn.Module):
+        def forward(self) -> None: ...
+
+    wrapper = integrations.use_kernel_forward_from_hub("probe")(function)
+    if isinstance(wrapper, nn.Module):
+        UNWRAPPERS[type(wrapper).forward.__code__] = _plain_function
+        UNWRAPPERS[integrations.use_kernelized_func(wrapper)(Block).forward.__code__] = (
+            _plain_forward
+        )
+
+
+_register()

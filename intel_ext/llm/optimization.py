@@ -1,0 +1,56 @@
+"""`llm.optimize`: arguments and the order of steps."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from ..nn.fused import check_dtype
+from ..optimize import check_model
+from ..optimize import optimize as optimize_module
+from ..quantization.calibration import needs_calibration
+from ..quantization.conversion import quantize
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def optimize(
+    model: Model,
+    dtype: torch.dtype | None = None,
+    quantization_config: Any = None,
+    inplace: bool = False,
+    *,
+    device: str = "cpu",
+    deployment_mode: bool = True,
+    sample_inputs: Any = None,
+) -> Model:
+    """Returns `model` in eval mode, with its own `generate` made fast.
+
+    Args:
+        model: a model of transformers, quantized already or not.
+        dtype: as for `intel_ext.optimize`.
+        quantization_config: a `WeightOnly` or `Dynamic` of `intel_ext.quantization`.
+        inplace: change `model` itself rather than a copy.
+        device, deployment_mode, sample_inputs: IPEX's. They are accepted, and change nothing.
+    """
+    check_model("llm.optimize", model)
+    check_dtype("llm.optimize", dtype)
+    config = quantization_config
+    if needs_calibration(config):
+        raise ValueError(
+            f"llm.optimize: {type(config).__name__} needs calibration: call intel_ext.quantize "
+            "with it first, and pass the model that it returns"
+        )
+    if not hasattr(model, "set_attn_implementation"):
+        raise TypeError(
+            f"llm.optimize: expected a model of transformers 5, but got {type(model).__name__}; "
+            "intel_ext.optimize takes any module"
+        )
+    from . import attention, cache  # these import transformers
+
+    if config is not None:
+        model, inplace = quantize(model, config, inplace=inplace), True
+    model = optimize_module(model, dtype=dtype, inplace=inplace).eval()
+    attention.install(model)
+    cache.install(model)
+    return model

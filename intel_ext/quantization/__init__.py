@@ -1,0 +1,31 @@
+"""Configs for `intel_ext.quantize`, and the files of quantized models."""
+
+from ..compat.quantization import (
+    WoqLowpMode,
+    WoqWeightDtype,
+    convert,
+    default_dynamic_qconfig,
+    default_dynamic_qconfig_mapping,
+    default_static_qconfig,
+    default_static_qconfig_mapping,
+    get_smooth_quant_qconfig_mapping,
+    get_weight_only_quant_qconfig_mapping,
+    prepare,
+)
+from .configs import Dynamic, SmoothQuant, Static, WeightOnly
+from .storage import load, save
+
+__all__ = ["Dynamic", "SmoothQuant", "Static", "WeightOnly", "load", "save"]
+# IPEX's spellings: see docs/migrating.md.
+__all__ += [
+    "WoqLowpMode",
+    "WoqWeightDtype",
+    "convert",
+    "default_dynamic_qconfig",
+    "default_dynamic_qconfig_mapping",
+    "default_static_qconfig",
+    "default_static_qconfig_mapping",
+    "get_smooth_quant_qconfig_mapping",
+    "get_weight_only_quant_qconfig_mapping",
+    "prepare",
+]

@@ -1,0 +1,142 @@
+"""`quantize`: arguments, the order of steps, and putting the new layers into the model."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from ..capture import runner
+from ..capture.standins import is_constant
+from ..copying import copy_model
+from ..fusion import Options
+from ..nn.quantized import QuantizedEmbedding, QuantizedLayer, QuantizedModule
+from ..optimize import apply_options, check_model
+from .calibration import InputRounding, calibrate, needs_calibration
+from .candidates import Candidate, find_candidates, window_of
+from .configs import Config, WeightOnly
+from .weights import BLOCK_INPUTS, RoundedWeight, round_weight
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def quantize(
+    model: Model, config: Config, calibration: Iterable[Any] | None = None, *, inplace: bool = False
+) -> Model:
+    """Returns `model` with integer layers, optimized and in eval mode. Its answers change a little.
+
+    Args:
+        model: any `nn.Module`. If it is optimized, its settings are kept.
+        config: a `Dynamic`, `Static`, `SmoothQuant` or `WeightOnly` of `intel_ext.quantization`.
+        calibration: for `Static` and `SmoothQuant`, batches of real inputs. Each is a tensor, a
+            tuple of arguments or a dict of keywords.
+        inplace: change `model` itself rather than a copy. After an error it is as it was.
+    """
+    check_arguments("quantize", model, config, inplace)
+    candidates = find_candidates("quantize", model, config)
+    inputs = None
+    if needs_calibration(config):
+        inputs = calibrate(model, candidates, config, calibration)
+    elif calibration is not None:
+        raise ValueError(f"quantize: {type(config).__name__} takes no calibration")
+    return convert_layers(model, candidates, config, inputs, inplace)
+
+
+def check_arguments(caller: str, model: object, config: object, inplace: object) -> None:
+    check_model(caller, model)
+    if not isinstance(config, Config):
+        raise TypeError(
+            f"{caller}: config must be Dynamic(), Static(), SmoothQuant() or WeightOnly() of "
+            f"intel_ext.quantization, but got {config!r}"
+        )
+    if not isinstance(inplace, bool):
+        raise TypeError(f"{caller}: inplace must be True or False, but got {inplace!r}")
+
+
+def convert_layers(
+    model: Model,
+    candidates: list[Candidate],
+    config: Config,
+    inputs: dict[str, InputRounding] | None,
+    inplace: bool,
+) -> Model:
+    """With `inputs`, only the layers that it names."""
+    tables = {id(c.weight) for c in candidates if c.is_embedding}
+    shared: dict[Any, RoundedWeight] = {}  # so that tied weights stay tied
+    layers = {}
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        for c in candidates:
+            if inputs is None or c.name in inputs:
+                is_table = id(c.module.weight) in tables
+                layers[c.module] = _layer(c, config, inputs and inputs[c.name], is_table, shared)
+    return assemble(model, layers, None if inplace else {})
+
+
+def _layer(
+    candidate: Candidate,
+    config: Config,
+    input: Any,
+    is_table: bool,
+    shared: dict[Any, RoundedWeight],
+) -> QuantizedModule:
+    module, weight = candidate.module, candidate.weight
+    if not torch.stack(weight.aminmax()).isfinite().all():
+        raise ValueError(f"quantize: the weight of layer {candidate.name!r} is not finite")
+    bits, group_size, rounding = 8, 0, "static" if input else "dynamic"
+    if isinstance(config, WeightOnly):
+        # An embedding's errors reach every layer, and an output head tied to it follows it.
+        bits = 8 if is_table else config.bits
+        group_size = config.group_size or weight.shape[1] + -weight.shape[1] % BLOCK_INPUTS
+        rounding = "blocks" if config.round_inputs else "none"
+
+    window = window_of(module)
+    groups = window[3] if window else 1
+    smoothing = None if not input or input.smoothing is None else input.smoothing.to(weight.device)
+    key = id(module.weight), candidate.transposed, groups, id(None if smoothing is None else module)
+    if key not in shared:
+        scaled = weight if smoothing is None else weight / smoothing
+        shared[key] = round_weight(scaled, bits, group_size, groups)
+    rounded, bias = shared[key], getattr(module, "bias", None)
+    tensors = {
+        "weight_levels": rounded.levels,
+        "weight_scale": rounded.scale,
+        "weight_zero": rounded.zero,
+        "input_grid": input.grid.to(weight.device, copy=True) if input else None,
+        "smoothing": smoothing,
+        "bias": None if bias is None else bias.detach().clone(),
+    }
+    cls = QuantizedEmbedding if candidate.is_embedding else QuantizedLayer
+    settings = tuple(weight.shape), group_size, rounding, weight.dtype, rounded.error
+    layer = cls(tensors, *settings, window, candidate.transposed)
+    if input:
+        # Rounding shifts each output's mean, which the bias takes back (Nagel et al., 2019).
+        missed = (weight - layer._dequantized()).reshape(
+            groups, len(weight) // groups, weight.shape[1], -1
+        )
+        shift = (missed.sum(3) @ input.means.to(missed).view(groups, -1, 1)).flatten()
+        layer.bias = (shift if bias is None else shift + bias).to(weight.dtype)
+    return layer
+
+
+def assemble(
+    model: Model, layers: dict[nn.Module, QuantizedModule], memo: dict[int, Any] | None
+) -> Model:
+    """Puts each layer in place of its key. With a `memo` for `deepcopy`, it does so in a copy."""
+    for old, new in layers.items():
+        for name, value in vars(old).items():
+            if name.endswith(("_hooks", "_with_kwargs", "_always_called")):
+                vars(new)[name] = value.copy()
+            elif not name.startswith("_") and is_constant(value) and not hasattr(new, name):
+                setattr(new, name, value)  # `in_features`, say
+    found = runner.runner_of(model)
+    if model in layers:
+        model = layers[model]  # type: ignore[assignment]
+    elif memo is not None:
+        model = copy_model(model, memo | {id(old): new for old, new in layers.items()})
+    else:
+        for parent in list(model.modules()):
+            for name, child in parent._modules.items():
+                if child in layers:
+                    parent._modules[name] = layers[child]
+    apply_options(model.eval(), found.options if found else Options())
+    return model

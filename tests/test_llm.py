@@ -1,0 +1,177 @@
+"""`llm.optimize`: transformers' own `generate` gives the text that it gave before."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import transformers
+from reference import assert_close
+
+import intel_ext
+from intel_ext import llm
+from intel_ext.quantization import Dynamic, Static, WeightOnly
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+
+SIZES = {"vocab_size": 120, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
+DECODER = SIZES | {"hidden_size": 64, "intermediate_size": 80, "num_hidden_layers": 2}
+DECODER |= {"num_attention_heads": 4, "initializer_range": 0.2}
+GROUPED = DECODER | {"num_key_value_heads": 2, "head_dim": 16}
+CONFIGS = {
+    "llama": GROUPED,
+    "gpt2": SIZES | {"n_embd": 64, "n_layer": 2, "n_head": 4, "initializer_range": 0.2},
+    "qwen3": GROUPED,
+    "mistral": GROUPED | {"sliding_window": 8},
+    "gemma": GROUPED,
+    "gpt_neox": DECODER,
+    "bloom": SIZES | {"hidden_size": 64, "n_layer": 2, "n_head": 4, "initializer_range": 0.2},
+    "t5": SIZES | {"d_model": 64, "d_ff": 80, "num_layers": 2, "decoder_start_token_id": 0},
+}
+PROMPTS = torch.tensor([[5, 9, 33, 2, 71, 8], [0, 0, 0, 17, 4, 90]])
+
+
+def build(kind):
+    config = transformers.AutoConfig.for_model(kind, **CONFIGS[kind])
+    maker = (
+        transformers.AutoModelForSeq2SeqLM if kind == "t5" else transformers.AutoModelForCausalLM
+    )
+    return maker.from_config(config).eval()
+
+
+def generate(model, prompts=PROMPTS, tokens=10, **settings):
+    torch.manual_seed(1)
+    settings.update(max_new_tokens=tokens, return_dict_in_generate=True, output_logits=True)
+    return model.generate(prompts, attention_mask=(prompts != 0).long(), **settings)
+
+
+def assert_same_text(ours, stock):
+    assert torch.equal(ours.sequences, stock.sequences)
+    assert_close(torch.stack(ours.logits), torch.stack(stock.logits))
+
+
+def ops_of_one_step(model):
+    cache = generate(model, PROMPTS[:1], 3).cache
+    with torch.profiler.profile() as profile:
+        model(PROMPTS[:1, :1], cache=cache)
+    return [event.name for event in profile.events()]
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_greedy_text_with_padding_is_stocks(kind):
+    model = build(kind)
+    fast = llm.optimize(model)
+    for prompts in (PROMPTS, PROMPTS[:1]):
+        assert_same_text(generate(fast, prompts), generate(model, prompts))
+    assert model.config._attn_implementation in ("sdpa", "eager")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"do_sample": True, "top_k": 20, "num_return_sequences": 2},
+        {"num_beams": 3},
+        {"tokens": 80},  # which outgrows the cache's first room
+        {"use_cache": False},
+        {"cache_implementation": "static", "disable_compile": True},
+        {"prompts": PROMPTS[:1].repeat(1, 3), "prompt_lookup_num_tokens": 3},  # which crops it
+        {"output_hidden_states": True},
+    ],
+    ids=lambda settings: list(settings)[-1],
+)
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_every_way_to_generate_is_stocks(kind, settings):
+    model = build(kind)
+    assert_same_text(generate(llm.optimize(model), **settings), generate(model, **settings))
+
+
+def test_a_streamer_gets_each_token():
+    class Collected(list):
+        put, end = list.append, list.reverse
+
+    streamer = Collected()
+    text = generate(llm.optimize(build("llama")), PROMPTS[:1], streamer=streamer).sequences
+    assert torch.equal(torch.cat([t.flatten() for t in reversed(streamer)]), text[0])
+
+
+def test_a_decoding_step_runs_on_our_kernels_and_copies_no_cache():
+    fast = llm.optimize(build("llama"), quantization_config=WeightOnly(4))
+    names = ops_of_one_step(fast)
+    counts = {"rms_norm": 4, "rotary": 4, "attention": 2, "quantized_layer": 15}
+    assert {name: names.count(f"intel_ext::{name}") for name in counts} == counts
+    assert "aten::silu" not in names
+    assert names.count("aten::cat") == 1  # of the rotary frequencies
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3"])
+def test_whole_decoder_layers_are_traced(kind):
+    fast = llm.optimize(build(kind), quantization_config=Dynamic())
+    report = intel_ext.explain(fast, PROMPTS[:1, :1], cache=generate(fast, PROMPTS[:1], 2).cache)
+    assert not [block for block in report.untraced if block.name.count(".") > 1]
+    assert sum("add" in group.steps for group in report.fused) == 4
+
+
+def test_caches_that_share_memory_do_not_overwrite_one_another():
+    model = build("llama")
+    fast, steps = llm.optimize(model), [torch.tensor([[token]]) for token in (3, 4, 5)]
+
+    def branches(model):
+        cache = generate(model, PROMPTS[:1], 3).cache
+        shallow, deep = copy.copy(cache), copy.deepcopy(cache)
+        shallow.layers = list(map(copy.copy, cache.layers))
+        for step, branch in zip(steps, (cache, shallow, deep), strict=True):
+            model(step, cache=branch)
+        earlier = cache.layers[0].keys
+        cache.crop(-2)
+        logits = [model(steps[0], cache=branch).logits for branch in (cache, shallow, deep)]
+        return torch.cat(logits), earlier
+
+    for ours, stock in zip(branches(fast), branches(model), strict=True):
+        assert_close(ours, stock)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "t5"])
+@pytest.mark.parametrize(
+    "settings",
+    [{"quantization_config": WeightOnly()}, {"dtype": torch.bfloat16}],
+    ids=["int8", "bf16"],
+)
+def test_lower_precision_gives_near_logits(kind, settings):
+    model = build(kind)
+    ours, stock = (
+        generate(m, tokens=2).logits[0] for m in (llm.optimize(model, **settings), model)
+    )
+    assert 0 < torch.dist(ours, stock) < 0.05 * stock.norm()
+
+
+def test_it_stays_the_same_model(tmp_path):
+    model = build("llama")
+    fast, expected = llm.optimize(model), generate(model)
+    fast.save_pretrained(tmp_path)
+    reloaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    for twin in (pickle.loads(pickle.dumps(fast)), llm.optimize(fast), reloaded):
+        assert_same_text(generate(twin), expected)
+    with torch.enable_grad():
+        for contender in (fast, model):
+            contender(PROMPTS[:1], labels=PROMPTS[:1]).loss.backward()
+    for ours, stock in zip(fast.parameters(), model.parameters(), strict=True):
+        assert_close(ours.grad, stock.grad)
+    assert not [name for name in ops_of_one_step(intel_ext.restore(fast)) if "intel_ext" in name]
+
+
+def test_a_saved_model_loads_into_an_empty_one(tmp_path):
+    fast = llm.optimize(build("gpt2"), quantization_config=WeightOnly(4))
+    intel_ext.quantization.save(fast, tmp_path / "model.safetensors")
+    with torch.device("meta"):
+        empty = build("gpt2")
+    loaded = llm.optimize(intel_ext.quantization.load(empty, tmp_path / "model.safetensors"))
+    assert_same_text(generate(loaded), generate(fast))
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(TypeError, match="a model of transformers"):
+        llm.optimize(torch.nn.Linear(2, 2))
+    with pytest.raises(ValueError, match="Static needs calibration"):
+        llm.optimize(build("llama"), quantization_config=Static())
+    with pytest.raises(TypeError, match="dtype must be"):
+        llm.optimize(build("llama"), "bf16")

@@ -1,0 +1,331 @@
+"""`quantize`: answers near the float model's, from a model that still behaves as one."""
+
+import copy
+import io
+import json
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torchvision
+from blocks import randomize
+from reference import assert_same
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+import intel_ext
+from intel_ext import _C, quantize
+from intel_ext.capture.runner import runner_of
+from intel_ext.quantization import Dynamic, SmoothQuant, Static, WeightOnly
+
+pytestmark = [
+    pytest.mark.usefixtures("no_grad"),
+    pytest.mark.filterwarnings("ignore::FutureWarning"),
+]
+
+# Each with the relative error that it stays under on `mlp`.
+CONFIGS = {
+    Dynamic(): 0.03,
+    Static(): 0.04,
+    Static("minmax"): 0.04,
+    SmoothQuant(): 0.04,
+    WeightOnly(): 0.02,
+    WeightOnly(8, None, False): 0.02,
+    WeightOnly(4): 0.15,
+    WeightOnly(4, 64, False): 0.15,
+}
+
+
+def mlp():
+    """No group divides its sizes."""
+    layers = nn.Linear(70, 101), nn.GELU(), nn.Linear(101, 45), nn.ReLU(), nn.Linear(45, 19, False)
+    return nn.Sequential(*layers).eval()
+
+
+def quantized(model, config, x, **keywords):
+    return quantize(
+        model, config, [x] if isinstance(config, Static | SmoothQuant) else None, **keywords
+    )
+
+
+def error(actual, exact):
+    assert (actual.shape, actual.dtype) == (exact.shape, exact.dtype)
+    return float(torch.dist(actual.float(), exact.float()) / exact.float().norm())
+
+
+def op_calls(model, x):
+    """The dtype of each quantized layer's input."""
+    with torch.profiler.profile(record_shapes=True) as profile:
+        model(x)
+    return [e.input_dtypes[0] for e in profile.events() if e.name == "intel_ext::quantized_layer"]
+
+
+@pytest.mark.parametrize("config", CONFIGS, ids=str)
+def test_answers_are_near_and_the_original_is_untouched(config):
+    model, x = mlp(), torch.randn(4, 30, 70)
+    expected = model(x)
+    small = quantized(model, config, x)
+    assert 0 < error(small(x), expected) < CONFIGS[config]
+    assert small(x[:0]).shape == (0, 30, 19)
+    assert error(small(x[0, 0]), small(x)[0, 0]) < 1e-5
+    assert torch.equal(model(x), expected)
+    assert type(model[0]) is nn.Linear
+    assert (small[0].in_features, small[0].out_features) == (70, 101)
+
+
+@pytest.mark.parametrize("config", [Dynamic(), SmoothQuant(), Static(), WeightOnly(4)], ids=str)
+def test_copies_traces_and_exports_give_the_same_answers(config):
+    x = torch.randn(30, 70)
+    small = quantized(mlp(), config, x)
+    expected = small(x)
+    archive = io.BytesIO()
+    torch.jit.save(torch.jit.freeze(torch.jit.trace(small, x[:3])), archive)
+    other = quantized(mlp(), config, 2 * x)
+    other(x), other(x), other(x)
+    other.load_state_dict(small.state_dict())
+    loaded = torch.jit.load(io.BytesIO(archive.getvalue()))
+    for twin in (copy.deepcopy(small), pickle.loads(pickle.dumps(small)), loaded, other):
+        for _ in range(3):
+            assert_same(twin(x), expected)
+    # These round each layer's result on its own, which may fall the other way.
+    exported = torch.export.export(small, (x,)).module()
+    compiled = torch.compile(small, backend="aot_eager", fullgraph=True)
+    for twin in (exported, compiled, intel_ext.restore(copy.deepcopy(small))):
+        assert error(twin(x), expected) < 2e-3
+
+
+@pytest.fixture(scope="module")
+def resnet():
+    torch.manual_seed(0)
+    model, x = randomize(torchvision.models.resnet18(num_classes=40)), torch.randn(4, 3, 64, 64)
+    return model, quantize(model, Static(), [x]), x
+
+
+def test_a_static_resnet_stays_in_bytes_between_its_layers(resnet):
+    model, small, x = resnet
+    assert error(small(x), model(x)) < 0.06
+    assert op_calls(small, x) == ["float", *["unsigned char"] * 19, "float"]
+    first = small(x)
+    assert torch.equal(small(x), first) and torch.equal(small(x), first)
+    assert any(plan.replays.replayed for plan in runner_of(small)._plans.values())
+    assert torch.equal(torch.jit.freeze(torch.jit.trace(small, x[:1]))(x), first)
+
+
+def test_every_target_gives_the_same_bytes(resnet, target):
+    _, small, x = resnet
+    result = small(x)
+    _C.select_target("portable")
+    assert error(result, small(x)) < 0.02  # without FMA, a few roundings fall the other way
+
+
+def test_hooks_and_callers_never_see_bytes(resnet):
+    model, _, x = resnet
+    model, seen = copy.deepcopy(model), []
+    for module in (model.layer1[0].conv2, model.layer2, model.maxpool):
+        module.register_forward_hook(lambda m, inputs, y: seen.extend((*inputs, y)))
+    small = quantize(model, Static(), [x])
+    model(x), small(x)
+    for actual, stock in zip(seen[-6:], seen[-12:-6], strict=True):
+        assert error(actual, stock) < 0.06
+        assert actual.stride() == stock.stride()
+
+
+class Awkward(nn.Module):
+    """Residuals that broadcast or lead, a shared layer, and a value that floats must be kept of."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.shared = nn.Conv2d(3, 32, 4, padding="same"), nn.Conv2d(32, 32, 1)
+        self.pooled = nn.Conv2d(32, 32, 9, groups=2)
+        self.depthwise = nn.Conv2d(32, 32, 3, padding=1, groups=32)
+        self.reflected = nn.Conv2d(32, 32, 3, padding=1, padding_mode="reflect")
+        self.line = nn.Conv1d(32, 5, 3, stride=2)
+
+    def forward(self, x):
+        a = self.first(x).relu()
+        b = F.silu(self.pooled(a) + a)
+        c = b + self.shared(self.shared(b).tanh())
+        return self.line(self.reflected(self.depthwise(c)).flatten(2)), c
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_awkward_graphs_keep_their_answers_and_layouts(layout):
+    model, x = Awkward().eval(), torch.randn(3, 3, 9, 9).to(memory_format=layout)
+    small = quantize(model, Static("minmax"), x)
+    for actual, stock in zip(small(x), model(x), strict=True):
+        assert error(actual, stock) < 0.04
+        assert actual.stride() == stock.stride()
+    assert [q.name for q in intel_ext.explain(small).quantized] == [
+        "first",
+        "shared",
+        "pooled",
+        "line",
+    ]
+
+
+def test_layers_are_known_by_what_they_compute():
+    class Own(nn.Linear):
+        def forward(self, x):
+            return x @ self.weight.T + self.bias
+
+    class Capped(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).clamp(max=100)
+
+    class Offset(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + 1
+
+    model = nn.Sequential(Conv1D(32, 32), Own(32, 32), Capped(32, 32), Offset(32, 32))
+    small, x = quantize(model, Dynamic()), torch.randn(5, 32)
+    assert [q.name for q in intel_ext.explain(small).quantized] == ["0", "1"]
+    assert error(small(x), model(x)) < 0.02
+    assert error(small[0].weight + 0, model[0].weight.data) < 0.02
+
+
+@pytest.mark.parametrize("config", [Dynamic(), SmoothQuant(), WeightOnly()], ids=str)
+def test_parents_that_read_a_weight_still_work(config):
+    model, x = nn.TransformerEncoderLayer(32, 4, 48, batch_first=True).eval(), torch.randn(2, 9, 32)
+    small = quantized(model, config, x)
+    assert 0 < error(small(x), model(x)) < 0.02
+    assert len(op_calls(small, x)) == 2
+    weight = small.linear1.weight
+    assert (weight.shape, weight.dtype) == ((48, 32), torch.float32)
+    assert error(torch.tensor(weight.tolist()), model.linear1.weight.data) < 0.02
+    assert torch.equal(F.linear(x, weight, small.linear1.bias), small.linear1(x))
+    for write in (weight.zero_, lambda: weight.data.mul_(2), lambda: weight.__setitem__(0, 1)):
+        with pytest.raises(RuntimeError, match="cannot be written to"):
+            write()
+
+
+def test_a_tied_embedding_is_stored_once_with_eight_bits():
+    model = nn.Sequential(nn.Embedding(50, 40), nn.Linear(40, 40), nn.Linear(40, 50, False))
+    model[2].weight = model[0].weight
+    small, tokens = quantize(model, WeightOnly(4)), torch.tensor([[0, 17, 49]])
+    assert small[0].weight_levels is small[2].weight_levels
+    assert [m.scheme for m in small] == ["int8 weight", "int4 weight", "int8 weight"]
+    assert error(small[0](tokens), model[0](tokens)) < 0.01
+    for token in (-1, 50):
+        with pytest.raises(IndexError):
+            small(torch.tensor([token]))
+
+
+def test_four_bits_take_under_a_fifth_and_no_copy_is_kept():
+    layer = nn.Linear(512, 512)
+    small = quantize(layer, WeightOnly(4))
+    assert sum(t.nbytes for t in small.state_dict().values()) < layer.weight.nbytes / 5
+    assert intel_ext.explain(small, torch.randn(40, 512)).bytes_added == 0
+
+
+@pytest.mark.parametrize("config", [Static(), WeightOnly(4)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_a_change_of_dtype_keeps_the_scales(config, dtype):
+    x = torch.randn(30, 70)
+    small = quantized(mlp(), config, x)
+    moved = copy.deepcopy(small).to(dtype)
+    assert torch.equal(moved[0].weight_scale, small[0].weight_scale)
+    assert error(moved(x.to(dtype)), small(x).to(dtype)) < 0.03
+
+
+def test_smoothing_and_skipping_each_cure_an_outlier_that_explain_shows():
+    model, x = mlp(), torch.randn(200, 70)
+    model[0].bias[7] = 300
+    model[2].weight[:, 7] /= 300
+    plain = quantize(model, Static("minmax"), [x])
+    report = intel_ext.explain(plain, x)
+    worst = max(report.quantized, key=lambda q: q.input_error)
+    assert worst.name == "2" and worst.input_error > 0.2
+    assert str(report).split("largest error first\n")[1].split()[:3] == ["2", "static", "int8"]
+    assert json.loads(json.dumps(report.to_dict()))["quantized"][1]["name"] == "2"
+    for config in (SmoothQuant(), Static("minmax", skip=["2"])):
+        assert error(quantize(model, config, [x])(x), model(x)) < error(plain(x), model(x)) / 4
+
+
+@pytest.mark.parametrize(
+    "layer", [nn.Linear(64, 30, False), nn.Conv1d(64, 30, 1, groups=2)], ids=str
+)
+def test_calibration_keeps_each_outputs_mean(layer):
+    x = torch.rand(60, 64, 64) + 4
+    small = quantize(layer, Static("minmax"), [x])
+    axes = (0, 1) if isinstance(layer, nn.Linear) else (0, 2)
+    uncorrected = copy.deepcopy(small)
+    uncorrected.bias = layer.bias
+    ours, plain = ((m(x) - layer(x)).mean(axes).norm() for m in (small, uncorrected))
+    assert ours < plain / 20
+
+
+def test_a_histogram_gives_up_rare_extremes():
+    layer, batches = nn.Linear(70, 9), [torch.randn(3000, 70) * size for size in (0.1, 1, 1)]
+    batches[1][0, 0] = 40
+    scales = [quantize(layer, Static(o), batches).input_grid[0] for o in ("histogram", "minmax")]
+    assert 8 / 255 < scales[0] < 0.9 * scales[1]
+    assert scales[1] == pytest.approx((40 - torch.cat(batches).min()) / 255)
+
+
+def test_skip_takes_patterns_and_whole_blocks(resnet):
+    model, _, x = resnet
+    small = quantize(model, Static(skip=["layer[234]", "*.conv1", "fc"]), [x])
+    assert [q.name for q in intel_ext.explain(small).quantized] == [
+        "conv1",
+        "layer1.0.conv2",
+        "layer1.1.conv2",
+    ]
+
+
+def test_a_backward_pass_is_refused():
+    small = quantize(mlp(), Dynamic())
+    with torch.enable_grad(), pytest.raises(RuntimeError, match="not implemented"):
+        small(torch.randn(2, 70, requires_grad=True)).sum().backward()
+
+
+def failing():
+    yield torch.randn(2, 70)
+    raise OSError("the disk is gone")
+
+
+@pytest.mark.parametrize(
+    ("config", "calibration", "message"),
+    [
+        (Static(), None, "Static needs calibration"),
+        (SmoothQuant(), [], "empty"),
+        (Static(), [torch.zeros(0, 70)], "empty"),
+        (Static(), [torch.ones(70), torch.full([70], torch.nan)], "batch 1.*'0'.*not finite"),
+        (Static(), [torch.ones(2, 3)], "batch 0 failed"),
+        (Static(), failing, "the disk is gone"),
+        (Static(), 5, "an iterable of batches"),
+        (Dynamic(), [torch.ones(70)], "takes no calibration"),
+        (Dynamic(skip=["fc"]), None, "no module has such a name"),
+        (Dynamic(skip=["*"]), None, "no float layer"),
+        (Dynamic, None, r"config must be Dynamic\(\)"),
+        (WeightOnly(), None, "weight of layer '4' is not finite"),
+    ],
+)
+def test_bad_input_is_named_and_leaves_the_model_as_it_was(config, calibration, message):
+    model = mlp().train()
+    model[4].weight[0, 0] = torch.inf
+    before = pickle.loads(pickle.dumps(model))
+    with pytest.raises((ValueError, TypeError, OSError), match=message):
+        quantize(
+            model, config, calibration() if callable(calibration) else calibration, inplace=True
+        )
+    for module, earlier in zip(model.modules(), before.modules(), strict=True):
+        assert (type(module), module.training) == (type(earlier), True)
+        assert vars(module).keys() == vars(earlier).keys() and not module._forward_pre_hooks
+    assert all(map(torch.equal, model.parameters(), before.parameters()))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: WeightOnly(3),
+        lambda: WeightOnly(group_size=48),
+        lambda: Static("mean"),
+        lambda: SmoothQuant(2),
+        lambda: Dynamic(skip=[1]),
+    ],
+)
+def test_bad_settings_are_named(make):
+    with pytest.raises((ValueError, TypeError), match="must be"):
+        make()
