@@ -190,16 +190,18 @@ def test_weight_only_layers_match_stock(target, threads, data, bits, count):
     group_size = data.draw(st.sampled_from([32, 64, 96, 1024]))
     call, weight = grouped_weight(data.draw(size((1, 40), (120, 140))), inputs, bits, group_size)
     call["rounding"] = data.draw(st.sampled_from(["blocks", "none"]))
-    levels = torch.randint(-127, 128, (rows, inputs)).float()
-    levels[:, ::32] = 127  # which makes each block's scale
-    scales = 2.0 ** torch.randint(-8, -5, (rows, inputs // 32 + 1))
+    largest = 2 ** (2 * bits - 1) - 1
+    levels = torch.randint(-largest, largest + 1, (rows, inputs)).float()
+    levels[:, ::32] = largest  # which makes each block's scale
+    scales = 2.0 ** torch.randint(-1, 2, (rows, inputs // 32 + 1)) / (largest + 1)
     exact = levels * scales.repeat_interleave(32, 1)[:, :inputs]
     layout, dtype = (
         data.draw(st.sampled_from(["contiguous", "sliced"])),
         data.draw(st.sampled_from(DTYPES)),
     )
     call["input"] = laid_out(exact, layout, dtype)
-    check(call, exact, weight, {}, data.draw(tails([rows, len(weight)], 1)))
+    # A 16-bit input loses digits in a narrow dtype, and then too little in rounding to matter.
+    check(call, call["input"], weight, {}, data.draw(tails([rows, len(weight)], 1)))
 
 
 @pytest.mark.parametrize(

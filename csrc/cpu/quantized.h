@@ -79,7 +79,7 @@ struct WeightOnlyLinear {
   const uint16_t* scales;  // bf16, [panel][group][output]
   const uint8_t* zeros;    // alike, and only with four bits
   int64_t group_size;      // a multiple of kBlockInputs
-  bool rounds_input;       // to eight bits, a block at a time
+  bool rounds_input;       // to twice `bits`, a block at a time
 };
 
 }  // namespace intel_ext::cpu

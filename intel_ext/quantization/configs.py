@@ -68,7 +68,7 @@ class WeightOnly(Config):
     """Linear layers with 8-bit or 4-bit weights, and large embeddings with 8-bit ones.
 
     `group_size` inputs share a scale, or all of an output's do if it is None. With `round_inputs`,
-    each 32 inputs are rounded to 8 bits for the product, which is several times as fast.
+    inputs are rounded to twice `bits` for the product, which is faster. Each 32 have a scale.
     """
 
     bits: Literal[4, 8] = 8

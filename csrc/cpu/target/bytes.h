@@ -136,18 +136,19 @@ INTEL_EXT_INLINE Ints add_quads(Ints sum, Ints u, Ints s) {
   return sum;
 }
 
-// Each lane's sum of four products of signed bytes. `b` has no -128.
-INTEL_EXT_INLINE Ints signed_quad_products(Ints a, Ints b) {
-#if INTEL_EXT_AVX2
-  const Ints size = (Ints)_mm256_abs_epi8((__m256i)a);
-  return widen_pairs(pair_products(size, (Ints)_mm256_sign_epi8((__m256i)b, (__m256i)a)));
+// sum + a.low * b.low + a.high * b.high, where each lane holds two signed 16-bit values.
+template <bool kVnni>
+INTEL_EXT_INLINE Ints add_short_products(Ints sum, Ints a, Ints b) {
+#if INTEL_EXT_AVX512
+  if (!kVnni) return sum + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#elif INTEL_EXT_AVX2
+  if (!kVnni) return sum + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
 #else
-  typedef int8_t Signed __attribute__((vector_size(kVectorBytes)));
-  typedef uint8_t Unsigned __attribute__((vector_size(kVectorBytes)));
-  const auto negative = (Signed)a < 0;
-  return widen_pairs(pair_products((Ints)(negative ? -(Unsigned)a : (Unsigned)a),
-                                   (Ints)(negative ? -(Unsigned)b : (Unsigned)b)));
+  sum += ((Ints)((Bits)a << 16) >> 16) * ((Ints)((Bits)b << 16) >> 16) + (a >> 16) * (b >> 16);
 #endif
+  return sum;
 }
 
 // Of floats that are not negative. NaN is the largest.

@@ -1,7 +1,7 @@
 // A linear layer on 4-bit or 8-bit weights with a scale for each group of inputs.
 //
 // Widening weights to floats takes longer than reading them from memory. So the input is rounded to
-// bytes too, with a scale for each block, and only each block's sum is widened. A lane is an
+// integers too, with a scale for each block, and only each block's sum is widened. A lane is an
 // output, which leaves nothing to add across lanes, and one tile serves one row and many.
 
 #include "cpu/target/bytes.h"
@@ -19,15 +19,19 @@ constexpr int64_t kMostRows = 64;
 // Enough to cover memory's latency, and to cross a page boundary ahead of the hardware.
 constexpr int64_t kAheadBytes = 2048;
 
+// For a weight of `kBits`, the input has twice as many. Bytes would cost an 8-bit weight its
+// accuracy wherever one input is a hundred times its neighbours, as in GPT-2's last layer.
+template <int kBits>
 struct RoundedBlock {
-  int8_t levels[kBlockInputs];
+  static constexpr int kLevelBytes = kBits / 4;
+  char levels[kBlockInputs * kLevelBytes];  // with 16 bits, each quad is in the order 0, 2, 1, 3
   float scale;
   float sum;  // of the levels, times the scale
 };
 
 // A block that is not finite gets a scale that is not.
-template <Dtype kDtype>
-INTEL_EXT_INLINE void round_block(const char* from, int64_t count, RoundedBlock& to) {
+template <Dtype kDtype, int kBits>
+INTEL_EXT_INLINE void round_block(const char* from, int64_t count, RoundedBlock<kBits>& to) {
   Vec x[kBlockInputs / kLanes];
   Ints peak = {};
   INTEL_EXT_UNROLL
@@ -37,17 +41,24 @@ INTEL_EXT_INLINE void round_block(const char* from, int64_t count, RoundedBlock&
     const Ints size = (Ints)absolute(x[v]);
     peak = size > peak ? size : peak;
   }
-  const float finest = largest_lane((Vec)peak) * (1.f / 127);
+  const float finest = largest_lane((Vec)peak) * (1.f / (kBits == 4 ? 127 : 32767));
   const float scale = finest < kLeastScale ? kLeastScale : finest;
   Bits sum = {};
   INTEL_EXT_UNROLL
   for (int v = 0; v < kBlockInputs / kLanes; ++v) {
     const Ints levels = to_nearest(x[v] * (1 / scale));
-    store_bytes<true>(to.levels + v * kLanes, levels);
-    sum += (Bits)levels;
+    if constexpr (kBits == 4) {
+      store_bytes<true>(to.levels + v * kLanes, levels);
+      sum += (Bits)levels;
+    } else {
+#define INTEL_EXT_EVEN_FIRST(i) ((i & ~3) | (i & 1) << 1 | (i & 2) >> 1)
+      const Bits paired = (Bits)INTEL_EXT_SHUFFLE(levels, levels, INTEL_EXT_EVEN_FIRST);
+#undef INTEL_EXT_EVEN_FIRST
+      write(to.levels + 2 * v * kLanes, narrow(paired & 0xffff), kLanes);
+    }
   }
   to.scale = scale;
-  to.sum = sum_lanes(to_floats((Ints)sum)) * scale;
+  if (kBits == 4) to.sum = sum_lanes(to_floats((Ints)sum)) * scale;
 }
 
 // One panel of the weight.
@@ -70,38 +81,39 @@ struct Panel {
   int64_t ahead;
 };
 
-// The sums of products of one block. With `kQuads`, 8-bit levels are taken 128 too high.
-template <int kBits, bool kQuads, int kRows>
+// The sums of products of one block. Each step takes the low or the high halves of a vector's bytes
+// with four bits, and its even or its odd bytes with eight.
+template <int kBits, bool kVnni, int kRows>
 INTEL_EXT_INLINE void block_products(Ints (&dots)[kRows][kPanelVectors], const uint8_t* levels,
-                                     const RoundedBlock* input, int64_t row_blocks) {
+                                     const RoundedBlock<kBits>* input, int64_t row_blocks) {
   INTEL_EXT_UNROLL
-  for (int quad = 0; quad < kBlockInputs / 4; ++quad) {
+  for (int step = 0; step < 2 * kBits; ++step) {
     Ints w[kPanelVectors];
     INTEL_EXT_UNROLL
     for (int j = 0; j < kPanelVectors; ++j) {
-      w[j] = load_ints(levels + quad * kBits / 8 * kQuadBytes + j * kVectorBytes);
-      if (kBits == 4) w[j] = (Ints)((Bits)w[j] >> quad % 2 * 4) & 0x0f0f0f0f;
-      if (kBits == 8 && kQuads) w[j] ^= ~0x7f7f7f7f;
-      w[j] = pinned(w[j]);
+      const Bits both = (Bits)load(levels + step / 2 * kQuadBytes + j * kVectorBytes);
+      w[j] = pinned(kBits == 4 ? (Ints)(both >> step % 2 * 4) & 0x0f0f0f0f
+                               : (Ints)((Shorts)(step % 2 ? both : both << 8) >> 8));
     }
     INTEL_EXT_UNROLL
     for (int i = 0; i < kRows; ++i) {
-      const Ints x = broadcast_quad(input[i * row_blocks].levels + 4 * quad);
+      const Ints x = broadcast_quad(input[i * row_blocks].levels + 4 * step);
       INTEL_EXT_UNROLL
       for (int j = 0; j < kPanelVectors; ++j) {
-        const Ints sum = quad == 0 ? Ints{} : dots[i][j];
+        const Ints sum = step == 0 ? Ints{} : dots[i][j];
         // With four bits, a whole block fits in 16: 16 * 15 * 127 is below 2^15.
-        dots[i][j] = pinned(kQuads       ? add_quads(sum, w[j], x)
-                            : kBits == 4 ? add_shorts(sum, pair_products(w[j], x))
-                                         : sum + signed_quad_products(w[j], x));
+        dots[i][j] = pinned(kBits == 8 ? add_short_products<kVnni>(sum, w[j], x)
+                            : kVnni    ? add_quads(sum, w[j], x)
+                                       : add_shorts(sum, pair_products(w[j], x)));
       }
     }
   }
 }
 
 // `rows` rows of `input`, by the tallest tiles that fit.
-template <int kBits, bool kQuads, int kRows = kTileRows>
-void multiply_rounded(const Panel& shared, const RoundedBlock* input, int64_t rows, float* out) {
+template <int kBits, bool kVnni, int kRows = kTileRows>
+void multiply_rounded(const Panel& shared, const RoundedBlock<kBits>* input, int64_t rows,
+                      float* out) {
   constexpr int64_t kBlockBytes = kBlockInputs * kPanelOutputs * kBits / 8;
   const Panel p = shared;
   for (; rows >= kRows; rows -= kRows, input += kRows * p.blocks, out += kRows * kStrip) {
@@ -113,17 +125,17 @@ void multiply_rounded(const Panel& shared, const RoundedBlock* input, int64_t ro
       for (int at = 0; at < kBlockBytes; at += kCacheLine)
         __builtin_prefetch(levels + p.ahead + at);
       Ints dots[kRows][kPanelVectors];
-      block_products<kBits, kQuads>(dots, levels, input + block, p.blocks);
+      block_products<kBits, kVnni>(dots, levels, input + block, p.blocks);
       INTEL_EXT_UNROLL
       for (int j = 0; j < kPanelVectors; ++j) {
         const Vec scale = load(p.scales + group + j * kLanes, Dtype::bf16);
-        const Vec zero = kBits == 4 ? load_bytes(p.zeros + group + j * kLanes) : splat(128);
+        const Vec zero = kBits == 4 ? load_bytes(p.zeros + group + j * kLanes) : Vec{};
         INTEL_EXT_UNROLL
         for (int i = 0; i < kRows; ++i) {
-          const RoundedBlock& x = input[i * p.blocks + block];
+          const RoundedBlock<kBits>& x = input[i * p.blocks + block];
           Vec dot =
-              to_floats(kBits == 4 && !kQuads ? widen_pairs(dots[i][j]) : dots[i][j]) * x.scale;
-          if (kBits == 4 || kQuads) dot -= zero * x.sum;
+              to_floats(kBits == 4 && !kVnni ? widen_pairs(dots[i][j]) : dots[i][j]) * x.scale;
+          if (kBits == 4) dot -= zero * x.sum;
           sums[i][j] += dot * scale;
         }
       }
@@ -133,7 +145,7 @@ void multiply_rounded(const Panel& shared, const RoundedBlock* input, int64_t ro
     INTEL_EXT_EACH_SUM(sums, store(out + i * kStrip + j, sum));
   }
   if constexpr (kRows > 1) {
-    if (rows > 0) multiply_rounded<kBits, kQuads, kRows / 2>(p, input, rows, out);
+    if (rows > 0) multiply_rounded<kBits, kVnni, kRows / 2>(p, input, rows, out);
   }
 }
 
@@ -162,13 +174,14 @@ void widen(const Panel p, Span blocks, int64_t lane, float* to) {
   }
 }
 
+template <int kBits>
 class Worker {
  public:
   Worker(const WeightOnlyLinear& l, int64_t most_rows)
       : l_(l), blocks_(ceil_div(l.inputs, kBlockInputs)) {
     carve_scratch([&](const auto& take) {
       take(sums_, most_rows * kStrip * sizeof(float));
-      take(rounded_, l.rounds_input ? most_rows * blocks_ * sizeof(RoundedBlock) : 0);
+      take(rounded_, l.rounds_input ? most_rows * blocks_ * sizeof(RoundedBlock<kBits>) : 0);
       take(floats_, l.rounds_input ? 0 : most_rows * l.inputs * sizeof(float));
       take(widened_, l.rounds_input ? 0 : kSlabBlocks * kBlockInputs * kFloatWidth * sizeof(float));
     });
@@ -179,7 +192,7 @@ class Worker {
     if (r.row != first_row_) enter({first_row_ = r.row, r.rows});
     for (int64_t j = 0; j < r.columns; j += kPanelOutputs) {
       const Panel panel(l_, (r.column + j) / kPanelOutputs);
-      l_.bits == 4 ? multiply<4>(panel, r.rows, sums_ + j) : multiply<8>(panel, r.rows, sums_ + j);
+      multiply(panel, r.rows, sums_ + j);
     }
     return sums_;
   }
@@ -200,7 +213,6 @@ class Worker {
     });
   }
 
-  template <int kBits>
   void multiply(const Panel& panel, int64_t rows, float* sums) const {
     if (l_.rounds_input) {
       // The portable pairs are quicker than the portable quads, and the test-only target has these.
@@ -222,17 +234,15 @@ class Worker {
   const WeightOnlyLinear& l_;
   const int64_t blocks_;
   float* sums_;
-  RoundedBlock* rounded_;
+  RoundedBlock<kBits>* rounded_;
   float* floats_;
   float* widened_;
   int64_t first_row_ = -1;
 };
 
-}  // namespace
-
-void weight_only_linear(const WeightOnlyLinear& l, const Epilogue& epilogue,
-                        const Threads& threads) {
-  const int64_t row_bytes = l.rounds_input ? l.inputs * 5 / 4 : l.inputs * 4;
+template <int kBits>
+void run(const WeightOnlyLinear& l, const Epilogue& epilogue, const Threads& threads) {
+  const int64_t row_bytes = l.rounds_input ? l.inputs * (kBits + 1) / 4 + 1 : l.inputs * 4;
   const int64_t most = clamp(l2_bytes() / 2 / row_bytes, 4 * kTileRows, kMostRows);
   const int64_t block_rows = round_up(even_piece(l.rows, most), kTileRows);
   const int64_t strips = ceil_div(l.outputs, kStrip);
@@ -240,7 +250,7 @@ void weight_only_linear(const WeightOnlyLinear& l, const Epilogue& epilogue,
   const int workers =
       workers_for(threads, double(l.outputs) * l.inputs / kLanes / 4 * (l.rows + 4));
   parallel(threads, workers, ceil_div(l.rows, block_rows) * strips, [&](Tasks& tasks) {
-    Worker worker(l, block_rows);
+    Worker<kBits> worker(l, block_rows);
     for (int64_t task; (task = tasks.next()) >= 0;) {
       const int64_t row = task / strips * block_rows, column = task % strips * kStrip;
       const Region region = {row, column, min(block_rows, l.rows - row),
@@ -248,6 +258,13 @@ void weight_only_linear(const WeightOnlyLinear& l, const Epilogue& epilogue,
       finish(epilogue, worker.multiply(region), kStrip, region);
     }
   });
+}
+
+}  // namespace
+
+void weight_only_linear(const WeightOnlyLinear& l, const Epilogue& epilogue,
+                        const Threads& threads) {
+  (l.bits == 4 ? run<4> : run<8>)(l, epilogue, threads);
 }
 
 }  // namespace intel_ext::cpu::INTEL_EXT_TARGET

@@ -64,7 +64,10 @@ at::Tensor rounded_input(const QuantizedLayer& q) {
   const int64_t inputs = q.weight.shape[1], blocks = (inputs - 1) / cpu::kBlockInputs + 1;
   const at::Tensor cut = at::constant_pad_nd(x, {0, blocks * cpu::kBlockInputs - inputs})
                              .unflatten(-1, {blocks, cpu::kBlockInputs});
-  const at::Tensor scale = cut.abs().amax(-1, true).mul(1.f / 127).clamp_min(kLeastScale);
+  const at::Tensor scale = cut.abs()
+                               .amax(-1, true)
+                               .mul(1.f / (given(q.weight.zero) ? 127 : 32767))
+                               .clamp_min(kLeastScale);
   return cut.mul(scale.reciprocal()).round().mul(scale).flatten(-2).narrow(-1, 0, inputs);
 }
 
