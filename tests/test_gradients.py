@@ -174,6 +174,19 @@ def test_running_statistics_are_stocks_and_the_variance_is_stable(target, shape,
         assert_close(actual, expected)
 
 
+@pytest.mark.parametrize("op", ["convolution", "batch_norm"])
+def test_a_bias_s_gradient_is_accurate_where_all_terms_are_equal(target, threads, op):
+    threads(1)
+    x, bias = tensor([1, 64, 128, 128], "channels_last"), torch.zeros(64, requires_grad=True)
+    if op == "convolution":
+        y = ops.convolution(x, tensor([64, 1, 1, 1]), bias, groups=64)
+    else:
+        y = ops.batch_norm(x, None, None, None, bias, training=True)
+    term = torch.rand(64) + 1
+    y.backward(term[:, None, None].expand_as(y))
+    assert_close(bias.grad, term.double() * 128 * 128)
+
+
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_derivatives_at_kinks_and_far_out(target, name):
     args = ACTIVATIONS[name][0]

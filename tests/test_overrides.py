@@ -143,6 +143,11 @@ def test_the_mean_of_a_large_image_is_accurate(target):
     check(torch.mean, tensor([1, 8, 1000, 1000], "channels_last") + 100, (2, 3))
 
 
+def test_the_mean_of_a_large_even_image_is_accurate(target):
+    x = (torch.rand(1, 8, 1, 1) + 1).expand(1, 8, 768, 768)
+    check(torch.mean, x.contiguous(memory_format=torch.channels_last), (2, 3))
+
+
 def cases():
     x, heads = tensor([2, 16, 9, 9], "channels_last"), torch.randn(1, 2, 40, 8)
     left, right = torch.randn(40, 50), torch.randn(50, 60)

@@ -26,7 +26,7 @@ struct Moments {
 // The gradient through an epilogue. With z = scale * saved + shift and x = input - mean,
 //
 //   d = gradient * factor * activation'(z)
-//   out = d, or terms[0] * d + terms[1] * x + terms[2]
+//   out = d, or terms[0] * (d - terms[2]) + terms[1] * x
 //   factor_gradient = gradient * activation(z)
 //
 // Every pointer but `gradient` may be null.
@@ -47,7 +47,8 @@ struct TailGradient {
   const float* terms[3] = {};
   void* out = nullptr;
   void* factor_gradient = nullptr;
-  float* sums = nullptr;  // [piece][3]: of d, of d * x, and of the slope's gradient
+  // [piece][2][3]: of d, of d * x, and of the slope's gradient; then room for a part of each.
+  float* sums = nullptr;
 };
 
 }  // namespace intel_ext::cpu

@@ -85,12 +85,13 @@ void run(const cpu::TailGradient& pass) { unrecorded_kernels().tail_gradient(pas
 
 std::array<ChannelValues, 3> run_and_sum(cpu::TailGradient pass) {
   const cpu::Columns& shape = pass.shape;
-  const at::Tensor pieces = empty_sums(shape, 3);
+  const at::Tensor pieces = empty_sums(shape, 6);
   pass.sums = pieces.mutable_data_ptr<float>();
   run(pass);
   std::vector<double> totals(3 * shape.stride);
   for (int64_t piece = 0; piece < shape.pieces; ++piece) {
-    for (size_t i = 0; i < totals.size(); ++i) totals[i] += pass.sums[piece * totals.size() + i];
+    const float* own = pass.sums + 6 * piece * shape.stride;
+    for (size_t i = 0; i < totals.size(); ++i) totals[i] += own[i];
   }
   std::array<ChannelValues, 3> sums;
   for (size_t i = 0; i < sums.size(); ++i) {

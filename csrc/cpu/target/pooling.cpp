@@ -92,14 +92,15 @@ void pool(const Pooling& p, const Threads& threads) {
            });
 }
 
-// Sums of this many are added to the total, which keeps the rounding error of a long sum small.
+// Sums of this many are added to a total in double, so that the error does not grow with the image.
 constexpr int64_t kPixelsAtOnce = 64;
 constexpr int64_t kMostChannels = 512;
+typedef double Doubles __attribute__((vector_size(2 * kVectorBytes)));
 
 template <Dtype kDtype>
 void mean_of(const Pooling p, int64_t image, Span channels) {
   const int64_t pixels = p.height.input * p.width.input;
-  Vec totals[kMostChannels / kLanes] = {};
+  Doubles totals[kMostChannels / kLanes] = {};
   for (int64_t first = 0; first < pixels; first += kPixelsAtOnce) {
     for_channels(
         channels, [&]<int kVectors>(int64_t j, int64_t count) __attribute__((always_inline)) {
@@ -112,13 +113,15 @@ void mean_of(const Pooling p, int64_t image, Span channels) {
             }
           }
           INTEL_EXT_UNROLL
-          for (int v = 0; v < kVectors; ++v) totals[(j - channels.first) / kLanes + v] += sums[v];
+          for (int v = 0; v < kVectors; ++v) {
+            totals[(j - channels.first) / kLanes + v] += __builtin_convertvector(sums[v], Doubles);
+          }
         });
   }
   for (int64_t j = 0; j < channels.count; j += kLanes) {
+    const Vec total = __builtin_convertvector(totals[j / kLanes], Vec);
     store(element(p.out, kDtype, image * p.channels + channels.first + j),
-          totals[j / kLanes] / static_cast<float>(p.divisor ? p.divisor : pixels), kDtype,
-          channels.count - j);
+          total / static_cast<float>(p.divisor ? p.divisor : pixels), kDtype, channels.count - j);
   }
 }
 

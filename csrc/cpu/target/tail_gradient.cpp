@@ -8,6 +8,10 @@
 namespace intel_ext::cpu::INTEL_EXT_TARGET {
 namespace {
 
+// Equal terms, which a mean's gradient has, all round the same way: n of them lose n / 5 units
+// in the last place. Parts of this many rows bring a piece of 2,048 from 2.5e-5 to 1e-6.
+constexpr int64_t kRowsInPart = 32;
+
 template <Activation kKind, Dtype kDtype>
 void pass_rows(const TailGradient& shared, int64_t first, int64_t end, float* sums) {
   const TailGradient t = shared;  // which no store can then change
@@ -40,8 +44,10 @@ void pass_rows(const TailGradient& shared, int64_t first, int64_t end, float* su
         add(0, d);
         if (t.input) add(1, d * x);
       }
+      // Before the scaling, so that what cancels here is not rounded first.
+      if (t.terms[1]) d -= load(t.terms[2] + j);
       if (t.terms[0]) d *= load(t.terms[0] + j);
-      if (t.terms[1]) d += x * load(t.terms[1] + j) + load(t.terms[2] + j);
+      if (t.terms[1]) d += x * load(t.terms[1] + j);
       if (t.out) set(t.out, d);
     };
     int64_t j = 0;
@@ -64,6 +70,19 @@ Pass select(const TailGradient& t) {
   return chosen;
 }
 
+void sum_in_parts(Pass pass, const TailGradient& t, int64_t first, int64_t end, float* sums) {
+  const int64_t count = 3 * t.shape.stride;
+  float* const part = sums + count;
+  __builtin_memset(sums, 0, 2 * count * sizeof(float));
+  for (; first < end; first += kRowsInPart) {
+    pass(t, first, min(first + kRowsInPart, end), part);
+    for (int64_t j = 0; j < count; j += kLanes) {
+      store(sums + j, load(sums + j) + load(part + j));
+      store(part + j, Vec{});
+    }
+  }
+}
+
 }  // namespace
 
 void tail_gradient(const TailGradient& t, const Threads& threads) {
@@ -72,9 +91,12 @@ void tail_gradient(const TailGradient& t, const Threads& threads) {
   const int workers = workers_for(threads, 12.0 * s.rows * ceil_div(s.columns, kLanes));
   parallel(threads, workers, s.pieces, [&](Tasks& tasks) {
     for (int64_t piece; (piece = tasks.next()) >= 0;) {
-      float* sums = t.sums ? t.sums + 3 * piece * s.stride : nullptr;
-      if (sums) __builtin_memset(sums, 0, 3 * s.stride * sizeof(float));
-      pass(t, s.rows * piece / s.pieces, s.rows * (piece + 1) / s.pieces, sums);
+      const int64_t first = s.rows * piece / s.pieces, end = s.rows * (piece + 1) / s.pieces;
+      if (t.sums) {
+        sum_in_parts(pass, t, first, end, t.sums + 6 * piece * s.stride);
+      } else {
+        pass(t, first, end, nullptr);
+      }
     }
   });
 }

@@ -81,12 +81,12 @@ variable_list kernel_gradients(AutogradContext* context, const TailState& s,
   }
   auto [sums, products, slope_sums] = run_and_sum(pass);
 
-  ChannelValues centred_term(channels), constant_term(channels);
+  ChannelValues centred_term(channels), mean_gradient(channels);
   for (int64_t c = 0; s.has_norm && c < channels; ++c) {
     const double inverse = 1 / std::sqrt(s.variance[c] + s.eps);
     const double share = -double(s.scale[c]) / pass.shape.rows;
     centred_term[c] = share * inverse * inverse * products[c];
-    constant_term[c] = share * sums[c];
+    mean_gradient[c] = double(sums[c]) / pass.shape.rows;
     products[c] *= inverse;
   }
   if (!s.has_norm) {
@@ -98,7 +98,7 @@ variable_list kernel_gradients(AutogradContext* context, const TailState& s,
     pass.factor_gradient = nullptr;
     pass.terms[0] = s.scale.data();
     pass.terms[1] = s.batch_statistics ? centred_term.data() : nullptr;
-    pass.terms[2] = constant_term.data();
+    pass.terms[2] = mean_gradient.data();
     pass.out = written(results[kInput]);
     run(pass);
   }
