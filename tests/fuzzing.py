@@ -23,6 +23,7 @@ import torch.nn.functional as F
 from blocks import randomize
 from random_modules import FROZEN, WAYS, write
 from torch import nn
+from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -177,8 +178,10 @@ class Referee(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op is torch.ops.aten.native_batch_norm_backward.default:
-            # Stock's kernel misreads a channels-last batch of one whose first stride is unusual.
-            args = (*(t.clone(memory_format=torch.contiguous_format) for t in args[:2]), *args[2:])
+            # It subtracts sums from their terms, so its result may be far smaller than their
+            # rounding. Stock's kernel also misreads a channels-last batch of one with odd strides.
+            with self:
+                return decomposition_table[op](*args)
         results = op(*args, **kwargs or {})
         rounds = any(word in op.__name__ for word in self.OPS) and "normal" not in op.__name__
         if rounds and self.generator:

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from blocks import block, check, conv, image
 from fuzzing import judge
-from random_modules import WAYS, write
+from random_modules import WAYS, Program, write
 from reference import assert_close
 from torch import nn
 
@@ -50,6 +50,34 @@ def test_a_small_error_is_noticed(monkeypatch, plant, symptom):
 
     monkeypatch.setattr(intel_ext, "optimize", faulty)
     assert symptom in first_report()
+
+
+def test_sums_that_cancel_are_excused_for_their_rounding_and_no_more(monkeypatch):
+    # A norm of a constant, then a mean: the gradient of the layer's bias is zero less its rounding.
+    source = """
+C = 8
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.bn = nn.Conv2d(C, C, 1), nn.BatchNorm2d(C)
+    def forward(self, x):
+        return (self.bn(self.conv(x - x)).mean((2, 3)),)
+def prepare(model):
+    return model.train()
+def play(model):
+    call(model, (1, C, 6, 3), gradients=True)
+"""
+
+    def verdict(error):
+        def faulty(model):
+            model.conv.bias.register_hook(lambda gradient: gradient + error)
+            return model
+
+        monkeypatch.setattr(intel_ext, "optimize", faulty)
+        return judge(Program(0, "eager", {}, source))[0]
+
+    # The terms add up to some hundreds, so 1e-4 is a few units in their last place.
+    assert (verdict(1e-4), verdict(1e-2)) == ("agreed within rounding", "failed")
 
 
 def test_a_missed_edit_is_noticed(monkeypatch):
