@@ -17,6 +17,7 @@ import intel_ext as ipex
 from intel_ext import _C, defaults
 from intel_ext.capture.runner import runner_of
 from intel_ext.cpu.runtime import CPUPool, MultiStreamModule, MultiStreamModuleHint, Task, pin
+from intel_ext.topology import Cpu, Topology
 
 OLD = "intel_extension_for_pytorch"
 CPUS = sorted(os.sched_getaffinity(0))[:2]
@@ -200,6 +201,19 @@ def test_each_stream_has_its_own_cores_and_share(x):
     streams = MultiStreamModule(lambda x: (len(x), *where()), "AUTO", CPUPool(CPUS), False)
     shares = x.tensor_split(len(CPUS))
     assert streams(x) == [(len(share), [cpu], 1) for share, cpu in zip(shares, CPUS, strict=True)]
+
+
+def test_streams_stay_on_the_first_node_by_default(x, monkeypatch):
+    machine = Topology(tuple(Cpu(cpu, cpu, 0, node) for node, cpu in enumerate(CPUS, 1)), None)
+    for module in (ipex.compat.pinning, ipex.compat.streams):
+        monkeypatch.setattr(module, "read_topology", lambda: machine)
+    assert MultiStreamModule(lambda x: where(), concat_output=False)(x) == [(CPUS[:1], 1)]
+
+
+def test_a_tuple_of_results_takes_a_tuple_as_its_hint(x):
+    hints = MultiStreamModuleHint(0, 0), MultiStreamModuleHint((0, 1))
+    streams = MultiStreamModule(lambda a, b: (a + b, b.transpose(0, 1)), 2, None, True, *hints)
+    torch.testing.assert_close(streams(x, 2 * x), (3 * x, 2 * x.transpose(0, 1)))
 
 
 def test_hints_say_what_to_split_and_join():

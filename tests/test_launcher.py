@@ -172,6 +172,34 @@ def test_several_machines_are_handed_to_torchrun(script, planned):
     assert seen.training_script_args == [script(""), "x"]
 
 
+@pytest.mark.parametrize(
+    ("earlier", "later"),
+    [
+        ("--node_id 1 --core_list 4-7", "--nodes-list 1 --cores-list 4-7"),
+        (
+            "--ncore_per_instance 2 --use_logical_core",
+            "--ncores-per-instance 2 --use-logical-cores",
+        ),
+        ("--log_path logs", "--log-dir logs"),
+        ("--enable_tcmalloc", "--memory-allocator tcmalloc"),
+        ("--enable_jemalloc", "--memory-allocator jemalloc"),
+        ("--enable_jemalloc --use_default_allocator", ""),
+    ],
+)
+def test_both_generations_of_ipexrun_s_flags_mean_the_same(monkeypatch, earlier, later):
+    parsed = []
+    monkeypatch.setattr(run, "run", parsed.append)
+    for flags in (earlier, later):
+        main(["run", *flags.split(), "script.py"])
+    assert parsed[0] == parsed[1]
+
+
+def test_what_is_never_used_may_be_turned_off(script, planned):
+    for flags in ([], ["--disable_iomp", "--disable_numactl", "--disable-ipex-graph-mode"]):
+        assert main(["run", *flags, script("")]) == 0
+    assert planned[0] == planned[1]
+
+
 def test_an_allocator_is_preloaded_or_said_to_be_missing(
     script, planned, tmp_path, monkeypatch, capsys
 ):

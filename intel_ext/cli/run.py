@@ -16,6 +16,14 @@ from .supervisor import Job, supervise
 
 _STARTUP = Path(__file__).parent / "startup"
 _ALLOCATORS = {"tcmalloc": ("tcmalloc", "tcmalloc_minimal"), "jemalloc": ("jemalloc",)}
+# ipexrun's earlier spellings of --memory-allocator.
+_ALLOCATOR_FLAGS = {
+    "enable-tcmalloc": "tcmalloc",
+    "enable-jemalloc": "jemalloc",
+    "use-default-allocator": "default",
+}
+# These flags of ipexrun turn off something that we never use.
+_ALWAYS_SO = ("disable-iomp", "disable-numactl", "disable-ipex-graph-mode")
 _FOR_TORCHRUN = ("nnodes", "node_rank", "master_addr", "master_port")
 
 
@@ -35,18 +43,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.allow_abbrev = False
     parser.usage = "%(prog)s [FLAGS] SCRIPT [ARGS ...]"
     count: dict[str, Any] = {"type": positive, "metavar": "N"}
+    ids: dict[str, Any] = {"type": _ids, "metavar": "LIST"}
+    folder: dict[str, Any] = {"type": Path, "metavar": "DIR"}
     flag("ninstances", "copies of the script to run", **count)
     flag("ncores-per-instance", "cores for each", "--ncore-per-instance", **count)
     flag("latency-mode", "an instance for each 4 cores")
     flag("throughput-mode", "an instance for each NUMA node")
     flag("instance-idx", "run only this one of the instances, from 0", type=int, metavar="I")
-    flag("nodes-list", "the NUMA nodes to use, such as 0,2-3", type=_ids, metavar="LIST")
-    flag("cores-list", "the CPUs to use, such as 0-7,16", type=_ids, metavar="LIST")
+    flag("nodes-list", "the NUMA nodes to use, such as 0,2-3", "--node-id", **ids)
+    flag("cores-list", "the CPUs to use, such as 0-7,16", "--core-list", **ids)
     flag("use-logical-cores", "use every hardware thread of a core", "--use-logical-core")
     flag("skip-cross-node-cores", "keep each instance within one NUMA node")
     allocators = ("auto", "default", *_ALLOCATORS)
     flag("memory-allocator", "the malloc to preload", choices=allocators, default="default")
-    flag("log-dir", "also write each instance's output to a file here", type=Path, metavar="DIR")
+    for name, choice in _ALLOCATOR_FLAGS.items():
+        flag(name, argparse.SUPPRESS, action="store_const", const=choice, dest="memory_allocator")
+    flag("log-dir", "also write each instance's output to a file here", "--log-path", **folder)
     flag("log-file-prefix", "how those files' names begin", default="run", metavar="TEXT")
     flag("auto-ipex", "optimize each model when it is first called")
     flag("dtype", "what --auto-ipex computes in", choices=DTYPES)
@@ -57,6 +69,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag("node-rank", "this machine's number, for torchrun", type=int, metavar="I")
     flag("master-addr", "the address of machine 0, for torchrun", metavar="HOST")
     flag("master-port", "its port, for torchrun", **count)
+    for name in _ALWAYS_SO:
+        flag(name, argparse.SUPPRESS)
 
 
 def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:

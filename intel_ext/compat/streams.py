@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from ..topology import read_topology
 from .pinning import CPUPool, check_pool
 from .tasks import Task
 
@@ -39,7 +40,8 @@ def _axes(value: Any, hint: Any) -> Iterator[int | None]:
 class MultiStreamModule(nn.Module):
     """Runs `model` on a share of the batch in each stream, which has a share of the pool's cores.
 
-    Without hints, every tensor is split and joined along its first axis.
+    The default pool is the first NUMA node that this thread may use. Without hints, every tensor
+    is split and joined along its first axis.
     """
 
     def __init__(
@@ -52,7 +54,8 @@ class MultiStreamModule(nn.Module):
         output_concat_hint: MultiStreamModuleHint | None = None,
     ) -> None:
         super().__init__()
-        cpu_pool = CPUPool() if cpu_pool is None else cpu_pool
+        if cpu_pool is None:
+            cpu_pool = CPUPool(node_id=min(cpu.node for cpu in read_topology().cpus))
         check_pool("MultiStreamModule", cpu_pool)
         cores = cpu_pool.core_ids
         streams = len(cores) if num_streams == "AUTO" else num_streams
