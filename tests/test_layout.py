@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from blocks import block, check, conv, image
+from blocks import block, check, conv, image, ops_run
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from programs import random_block, sources
@@ -76,6 +76,68 @@ def test_a_transposed_sequence_keeps_its_layout():
         return (x + self.a(x)).transpose(1, 2).view(-1, 8), (x - self.a(x)).mT.view(-1, 8)
 
     check(block(forward, a=nn.Conv1d(8, 8, 3, padding=1)), image(2, 5, 8))
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda s, x: s.bn(x),
+        lambda s, x: s.bn(x).relu() + x,
+        lambda s, x: x + s.bn(x),
+        lambda s, x: s.bn(x) + x[:, :, :1],
+        lambda s, x: x[:1] * s.bn(x),
+    ],
+)
+@pytest.mark.parametrize("axes", [1, 2, 3])
+def test_a_norm_in_training_mode_lays_its_result_out_as_stock_does(forward, axes):
+    model = block(forward, bn=getattr(nn, f"BatchNorm{axes}d")(8)).train()
+    check(model, image(2, *[3] * axes, 8).movedim(-1, 1))
+
+
+def test_a_sequence_stays_channels_last_through_a_norm_in_training_mode():
+    model = nn.Sequential(nn.Conv1d(8, 8, 3), nn.BatchNorm1d(8), nn.ReLU(), nn.Conv1d(8, 8, 3))
+    optimized = check(model, image(2, 8, 9))
+    assert ops_run(optimized, image(2, 8, 9)).count("intel_ext::match_layout") == 1
+
+
+# Where both layouts are the same bytes, some of stock's ops keep the strides and others reset them.
+@pytest.mark.parametrize(
+    "tail",
+    [
+        lambda s, y: y,
+        lambda s, y: s.bn(y),
+        lambda s, y: s.bn(y).relu_(),
+        lambda s, y: y.relu(),
+        lambda s, y: y.relu_(),
+        lambda s, y: F.relu6(y),
+        lambda s, y: y - y.sigmoid(),
+    ],
+)
+@pytest.mark.parametrize(("channels", "side"), [(1, 5), (8, 3)], ids=["one channel", "one pixel"])
+@pytest.mark.parametrize("reader", ["caller", "layer"])
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("switch", [False, True])
+def test_strides_are_stock_s_where_both_layouts_fit(tail, channels, side, reader, training, switch):
+    def forward(self, x):
+        y = tail(self, self.a(x))
+        return self.b(y) if reader == "layer" else y
+
+    a, b = nn.Conv2d(8, channels, 3), nn.Conv2d(channels, 8, 3, padding=2)
+    model = block(forward, a=a, b=b, bn=nn.BatchNorm2d(channels)).train(training)
+    optimized = intel_ext.optimize(model, channels_last=switch)
+    x = image(4, 8, side, side).to(memory_format=torch.channels_last)
+    for gradients in (False, False, False, True):
+        with torch.set_grad_enabled(gradients):
+            assert optimized(x).stride() == model(x).stride()
+
+
+def test_a_view_of_one_channel_may_be_added_to_its_base():
+    def forward(self, x):
+        y = self.bn(self.a(x))
+        return y.flatten(2).view_as(y).add_(y)
+
+    model = block(forward, a=nn.Conv2d(8, 1, 1), bn=nn.BatchNorm2d(1))
+    check(model, image().to(memory_format=torch.channels_last))
 
 
 def test_hooks_see_stock_layout(no_grad):

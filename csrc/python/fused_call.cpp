@@ -87,6 +87,15 @@ class QuantizedForm {
   at::Tensor stand_in_;
 };
 
+// Through the dispatcher, so that a trace records it.
+at::Tensor match_layout(const at::Tensor& input, const OptionalTensor& source = {},
+                        const OptionalTensor& leader = {}) {
+  static const auto op = c10::Dispatcher::singleton()
+                             .findSchemaOrThrow("intel_ext::match_layout", "")
+                             .typed<decltype(ops::match_layout)>();
+  return op.call(input, source, leader);
+}
+
 class FusedCall {
  public:
   // Takes the dataclasses of intel_ext/ops/fused_call.py. `geometry` is None for a linear layer,
@@ -100,6 +109,7 @@ class FusedCall {
         after_op_(tail.attr("after_op").cast<std::string>()),
         before_order_(parse_order(tail.attr("before_order").cast<std::string>())),
         after_order_(parse_order(tail.attr("after_order").cast<std::string>())),
+        resets_strides_(tail.attr("resets_strides").cast<bool>()),
         dtype_(policy.attr("dtype").cast<std::optional<at::ScalarType>>()),
         narrow_(policy.attr("narrow").cast<bool>()),
         channels_last_(policy.attr("channels_last").cast<bool>()),
@@ -138,6 +148,10 @@ class FusedCall {
     } else {
       const py::gil_scoped_release release;
       result = is_convolution_ ? ops::convolution(*layer, geometry) : ops::linear(*layer);
+    }
+    if (is_convolution_ && resets_strides_ && !channels_last_ && result.is_contiguous() &&
+        ops::looks_channels_last(result)) {
+      result = match_layout(result);
     }
     return py::reinterpret_steal<py::object>(THPVariable_Wrap(std::move(result)));
   }
@@ -277,6 +291,7 @@ class FusedCall {
   std::vector<double> activation_args_;
   std::string after_op_;
   Order before_order_, after_order_;
+  bool resets_strides_;
 
   std::optional<at::ScalarType> dtype_;
   bool narrow_, channels_last_, prepack_, auto_kernel_, winograd_;
@@ -286,14 +301,26 @@ bool looks_channels_last(py::handle value) {
   return is_plain_tensor(value.ptr()) && ops::looks_channels_last(THPVariable_Unpack(value.ptr()));
 }
 
-// `value`, a convolution's result, in the layout that stock would have given it. Its input or
-// weight was channels-last if one of `sources` is True or is so itself.
+// Each source is a tensor, or the answer for one that was asked earlier.
+bool any_is_channels_last(const py::args& sources) {
+  return std::any_of(sources.begin(), sources.end(), [](py::handle source) {
+    return source.ptr() == Py_True || looks_channels_last(source);
+  });
+}
+
+// Whether stock's `value` would be as channels-last as its sources. With one channel or one pixel
+// both layouts are the same bytes, and only the strides pass the layout on.
+bool stays_channels_last(py::handle value, bool strides_were_reset, const py::args& sources) {
+  if (!is_plain_tensor(value.ptr()) || !any_is_channels_last(sources)) return false;
+  const at::Tensor& tensor = THPVariable_Unpack(value.ptr());
+  return !tensor.is_contiguous() || (!strides_were_reset && ops::looks_channels_last(tensor));
+}
+
+// `value`, a convolution's result, in the layout that stock would have given it.
 py::object restore_layout(py::object value, py::handle leader, const py::args& sources) {
   if (!is_plain_tensor(value.ptr())) return value;
   const at::Tensor tensor = THPVariable_Unpack(value.ptr());
-  const bool was_channels_last = std::any_of(sources.begin(), sources.end(), [](py::handle source) {
-    return source.ptr() == Py_True || looks_channels_last(source);
-  });
+  const bool was_channels_last = any_is_channels_last(sources);
   const OptionalTensor source = was_channels_last ? OptionalTensor(tensor) : std::nullopt;
   OptionalTensor first;
   if (is_plain_tensor(leader.ptr())) first = THPVariable_Unpack(leader.ptr());
@@ -302,11 +329,7 @@ py::object restore_layout(py::object value, py::handle leader, const py::args& s
   at::Tensor result;
   {
     const py::gil_scoped_release release;
-    // Through the dispatcher, so that a trace records it.
-    static const auto op = c10::Dispatcher::singleton()
-                               .findSchemaOrThrow("intel_ext::match_layout", "")
-                               .typed<decltype(ops::match_layout)>();
-    result = op.call(tensor, source, first);
+    result = match_layout(tensor, source, first);
   }
   return py::cast(std::move(result));
 }
@@ -324,6 +347,7 @@ void bind_fused_call(py::module_& module) {
              });
   module.def("restore_layout", restore_layout);
   module.def("looks_channels_last", looks_channels_last);
+  module.def("stays_channels_last", stays_channels_last);
 }
 
 }  // namespace intel_ext::python

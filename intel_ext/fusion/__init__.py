@@ -15,7 +15,7 @@ from .pooling import max_pool2d, use_our_pool
 from .precision import keep_narrow
 
 # What the passes add to a graph, besides groups.
-ADDED_FUNCTIONS = (_C.restore_layout, _C.looks_channels_last, max_pool2d)
+ADDED_FUNCTIONS = (_C.restore_layout, _C.looks_channels_last, _C.stays_channels_last, max_pool2d)
 
 
 def rewrite(graph: Graph, options: Options) -> list[Group]:

@@ -45,7 +45,7 @@ class Group:
     def build(self, node: Node) -> Callable[..., Any]:
         """Makes the module, once the other passes have settled the policy."""
         if self.is_norm:
-            self.call = NormCall(self.tail, _replay(self.stock_steps))
+            self.call = NormCall(self.tail, self.policy, _replay(self.stock_steps))
             return self.call.run
         if self.form:
             tail = _replay(self.stock_steps)

@@ -129,6 +129,8 @@ class _Chain:
         operands: Any = {value: Operand(index) for value, index in places.items()}
         args, kwargs = map_arg(arguments, operands.__getitem__)
         self.group.stock_steps.append((node.target, args, kwargs))
+        if (call := describe(node)) and call.resets_strides:
+            settings["resets_strides"] = True
         self.group.tail = replace(self.group.tail, **settings)
         self.nodes.append(node)
         self._note(node, name)

@@ -5,7 +5,8 @@ can reach it, it is given stock's layout right where it is made, so that all its
 still share one tensor.
 
 Stock's convolution is channels-last if its input or weight is. So each private value carries its
-*sources*, the inputs and weights upstream of it, and they are asked when the block runs.
+*sources*, the inputs and weights upstream of it, and they are asked when the block runs. So is the
+value itself: stock often forgets the layout where there is one channel or one pixel.
 """
 
 from dataclasses import replace
@@ -18,6 +19,7 @@ from .group import OPERANDS
 from .vocabulary import Call, Kind, describe
 
 _FOLLOW_LAYOUT = {Kind.NORM, Kind.ACTIVATION, Kind.ADD, Kind.MUL, Kind.DROPOUT, Kind.FOLLOWER}
+_IGNORE_LAYOUT = {Kind.ERASER, Kind.RANK, Kind.SHAPE}
 
 
 class _Analysis:
@@ -90,9 +92,9 @@ class _Analysis:
                 return False
             return all(self._erases(user, node) for user in node.users)
         if call.kind in _FOLLOW_LAYOUT:
-            operands_ = [n for n in node.all_input_nodes if n in self.varying]
-            return call.in_place or all(map(self.is_private, operands_))
-        return call.kind in (Kind.ERASER, Kind.RANK, Kind.SHAPE)
+            varying = [n for n in node.all_input_nodes if n in self.varying]
+            return call.in_place or all(map(self.is_private, varying))
+        return call.kind in _IGNORE_LAYOUT
 
     def _after(self, node: Node) -> list[tuple[Node, Call | None]]:
         return list(self.calls.items())[self.nodes.index(node) :]
@@ -101,7 +103,7 @@ class _Analysis:
         if group := user.meta.get("group"):
             return not (group.geometry or group.is_norm) and value not in user.args[1:]
         call = self.calls[user]
-        return call is not None and call.kind in (Kind.ERASER, Kind.RANK, Kind.SHAPE)
+        return call is not None and call.kind in _IGNORE_LAYOUT
 
 
 def leading_residual(node: Node) -> Node | None:
@@ -114,6 +116,28 @@ def leading_residual(node: Node) -> Node | None:
     return None
 
 
+def _inherited(
+    node: Node, analysis: _Analysis, sources: dict[Node, list[Node]]
+) -> tuple[Node | None, list[Node]]:
+    """What stock lays `node` out by: a leading residual that is not private, and the sources."""
+    group = node.meta.get("group")
+    leader = leading_residual(node) if group else None
+    if not (group and group.geometry):
+        first = leader or next(filter(analysis.is_private, node.all_input_nodes))
+        return None, sources[analysis.origin[first]]
+    if leader and analysis.is_private(leader):
+        return None, sources[analysis.origin[leader]]
+    if group.geometry.axes == 1:
+        return leader, []
+    input, weight = node.args[:2]
+    assert isinstance(input, Node) and isinstance(weight, Node)
+    if analysis.is_private(input):
+        return leader, [*sources[analysis.origin[input]], weight]
+    # Asked at once, so that the input need not outlive its last reader.
+    with node.graph.inserting_before(node):
+        return leader, [node.graph.call_function(_C.looks_channels_last, (input,)), weight]
+
+
 def use_channels_last(graph: Graph) -> None:
     analysis = _Analysis(graph)
     sources: dict[Node, list[Node]] = {}
@@ -122,39 +146,25 @@ def use_channels_last(graph: Graph) -> None:
     for node in analysis.nodes:
         if node not in analysis.made_private:
             continue
-        leader = None
-        if (group := node.meta.get("group")) and group.geometry:
+        if group := node.meta.get("group"):
             group.policy = replace(group.policy, channels_last=True)
-            input, weight = node.args[:2]
-            assert isinstance(input, Node)
-            weights = [weight] if isinstance(weight, Node) else []  # not if it is quantized
-            leader = leading_residual(node)
-            if leader and analysis.is_private(leader):
-                found, leader = sources[analysis.origin[leader]], None
-            elif group.geometry.axes == 1:
-                found = []
-            elif analysis.is_private(input):
-                found = [*sources[analysis.origin[input]], *weights]
-            else:
-                # Asked at once, so that the input need not outlive its last reader.
-                with graph.inserting_before(node):
-                    found = [graph.call_function(_C.looks_channels_last, (input,)), *weights]
-        else:
-            first = (group and leading_residual(node)) or next(
-                n for n in node.all_input_nodes if analysis.is_private(n)
-            )
-            found = sources[analysis.origin[first]]
+        leader, found = _inherited(node, analysis, sources)
+        # A stock op shows in its strides whether it forgot the layout. A group must be told.
+        resets = group is not None and (group.is_norm or group.tail.resets_strides)
+        if found and (resets or group is None):
+            with graph.inserting_after(node):
+                found = [graph.call_function(_C.stays_channels_last, (node, resets, *found))]
         sources[node] = found
         if node in analysis.restored:
             restores[node] = (leader, *found)
 
     # Latest first, so that a leader which is restored too is replaced in these calls as well.
     for node, arguments in reversed(restores.items()):
-        readers = list(node.users)
-        with graph.inserting_after(node):
+        readers = [user for user in node.users if user.target is not _C.stays_channels_last]
+        with graph.inserting_after(node.next if node.next in arguments[1:] else node):
             restored = graph.call_function(_C.restore_layout, (node, *arguments))
         for reader in readers:
             reader.replace_input_with(node, restored)
-    for node in list(graph.nodes):
-        if node.target is _C.looks_channels_last and not node.users:
+    for node in reversed(graph.nodes):
+        if node.target in (_C.looks_channels_last, _C.stays_channels_last) and not node.users:
             graph.erase_node(node)

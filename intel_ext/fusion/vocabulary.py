@@ -86,6 +86,11 @@ class Call:
         """Whether the result is the very tensor that is its input."""
         return self.in_place or self.kind is Kind.DROPOUT
 
+    @property
+    def resets_strides(self) -> bool:
+        """Whether, as a step of a tail, it picks channels-first where both layouts fit."""
+        return not self.in_place and self.name not in ("hardtanh", "relu6", "prelu", "frozen_norm")
+
 
 @dataclass(frozen=True)
 class _Spelling:

@@ -36,6 +36,8 @@ class Tail:
     activation_args: tuple[float, ...] = ()
     after_op: Literal["add", "mul"] = "add"
     after_order: Order = "second"
+    # Stock's steps give a result of one channel or one pixel the strides of channels-first.
+    resets_strides: bool = False
 
 
 @dataclass(frozen=True)

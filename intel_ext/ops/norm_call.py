@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from .. import _C
-from .fused_call import StockTail, Tail
+from .fused_call import Policy, StockTail, Tail
 
 _BATCH_NORM = torch.ops.intel_ext.batch_norm.default
 
@@ -14,8 +14,9 @@ _BATCH_NORM = torch.ops.intel_ext.batch_norm.default
 class NormCall:
     """Like `FusedCall`, with the norm's momentum and eps in place of a layer's weight and bias."""
 
-    def __init__(self, tail: Tail, stock_tail: StockTail) -> None:
+    def __init__(self, tail: Tail, policy: Policy, stock_tail: StockTail) -> None:
         self._tail = tail
+        self._policy = policy
         self._stock_tail = stock_tail
         self.at_once = self._at_once  # one object, by which `explain` finds it in a plan
         self.ran_in_steps = False
@@ -43,12 +44,22 @@ class NormCall:
             ):
                 return None
         tail = before, t.activation, t.activation_args, slope, after, t.after_op
-        return _BATCH_NORM(input, *norm, True, momentum, eps, *tail)
+        result = _BATCH_NORM(input, *norm, True, momentum, eps, *tail)
+        # A residual on the left has the input's strides, and stock's result takes them from it.
+        is_led = "first" in (t.before_order, t.after_order) and not input.is_contiguous()
+        return result if is_led else self._laid_out(result)
 
     def run_in_steps(self, input: Any, momentum: Any, eps: Any, *tensors: Any) -> Any:
         self.ran_in_steps = True
         norm: Any = _BATCH_NORM if _fits(input, momentum, tensors[:4]) else F.batch_norm
-        return self._stock_tail(norm(input, *tensors[:4], True, momentum, eps), *tensors)
+        y = norm(input, *tensors[:4], True, momentum, eps)
+        return self._stock_tail(self._laid_out(y) if norm is _BATCH_NORM else y, *tensors)
+
+    def _laid_out(self, y: Any) -> Any:
+        """Our op keeps channels-last. Stock does so for 2 and 3 axes, unless both layouts fit."""
+        if self._policy.channels_last or y.dim() == 2:
+            return y
+        return y if y.dim() in (4, 5) and not y.is_contiguous() else _C.restore_layout(y, None)
 
 
 def _fits(input: Any, momentum: Any, tensors: Any) -> bool:
