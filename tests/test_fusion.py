@@ -271,3 +271,14 @@ def test_auto_kernel_selection_can_pin_our_kernels():
 def test_a_fused_group_runs_no_stock_op(no_grad):
     optimized = intel_ext.optimize(block(add_in_place), auto_kernel_selection=False)
     assert set(ops_run(optimized, image())) == {"intel_ext::convolution", "intel_ext::match_layout"}
+
+
+def test_a_layer_is_not_moved_past_a_norm_that_writes_to_its_statistics():
+    def forward(self, x):
+        y = self.bn(self.a(x))
+        z = self.learning(x)
+        return y + z
+
+    model = block(forward, learning=nn.BatchNorm2d(8))
+    model.learning.train().running_mean = model.bn.running_mean[:]
+    check(model, image() + 3)

@@ -11,10 +11,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
 from torch.fx import Graph, Node
 
-from .vocabulary import describe, frozen_norm, is_number
+from .vocabulary import describe, frozen_norm, is_number, stored_tensor
 
 _ARITHMETIC: dict[str, Callable[..., float]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv")},
@@ -104,8 +103,8 @@ class _Expression:
 
 
 def _is_vector(node: Node) -> bool:
-    tensor = node.meta["read"]() if "read" in node.meta else node.meta.get("example_value")
-    return isinstance(tensor, Tensor) and tensor.dim() == 1
+    tensor = stored_tensor(node)
+    return tensor is not None and tensor.dim() == 1
 
 
 def _may_be_replaced(inner: list[Node]) -> bool:
@@ -115,11 +114,8 @@ def _may_be_replaced(inner: list[Node]) -> bool:
         return False
     node = end
     while left:
-        if (
-            node not in left
-            and node.op != "get_attr"
-            and ((call := describe(node)) is None or call.in_place)
-        ):
+        is_between = node not in left and node.op != "get_attr"
+        if is_between and ((call := describe(node)) is None or call.in_place):
             return False
         left.discard(node)
         node = node.prev

@@ -6,6 +6,7 @@
 The node takes the values in `OPERANDS`, and has its `Group` in `meta["group"]`.
 """
 
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +18,7 @@ from ..ops.fused_call import FusedCall, Geometry, Order, Policy, convolution_geo
 from ..ops.quantized_call import Form, Tensors
 from .group import OPERANDS, Group, Operand
 from .options import Options
-from .vocabulary import Call, Kind, describe, epilogue_activation, is_number
+from .vocabulary import Call, Kind, describe, epilogue_activation, is_number, stored_tensor
 
 
 def _reads_rank(node: Node) -> bool:
@@ -33,20 +34,30 @@ def _is_pooled(node: Node) -> bool:
     return call is not None and call.name in ("adaptive_avg_pool2d", "mean")
 
 
-_is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+def _may_overlap(written: Iterable[object], read: Iterable[object]) -> bool:
+    """Whether a write to one of the first values may change one of the model's that is read."""
+    targets = [stored_tensor(value) for value in written if value is not None]
+    others = [t for t in map(stored_tensor, read) if t is not None and t.layout == torch.strided]
+    is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+    return any(t is None or any(is_alias(t, other) for other in others) for t in targets)
 
 
-def _stored(value: object) -> Any:
-    """The model's tensor that the node reads, if it is known."""
-    meta = value.meta if isinstance(value, Node) else {}
-    return meta["read"]() if "read" in meta else meta.get("example_value")
+def _written_statistics(node: Node) -> Sequence[Any] | None:
+    """The running mean and variance, if the node is a norm in training mode, fused or not."""
+    if group := node.meta.get("group"):
+        operands = dict(zip(OPERANDS, node.args, strict=True))
+        return (operands["mean"], operands["var"]) if group.is_norm else None
+    call = describe(node)
+    if call is None or call.kind is not Kind.BATCH_NORM:
+        return None
+    return call.args["running_mean"], call.args["running_var"]
 
 
 def _counts_batches(node: Node) -> bool:
     """Whether it only advances or reads an integer of the model's, as a norm does in training."""
     if node.target == "add_" or node.target is float:
-        tensor = _stored(node.args[0])
-        return isinstance(tensor, torch.Tensor) and not tensor.is_floating_point()
+        tensor = stored_tensor(node.args[0])
+        return tensor is not None and not tensor.is_floating_point()
     return False
 
 
@@ -82,44 +93,38 @@ class _Chain:
         return None
 
     def _can_move_to(self, end: Node) -> bool:
-        made_since: set[Node] = set()
+        passed = []
         node = self.nodes[0].next
         while node is not end:
-            if node.op != "get_attr" and node not in self.nodes and self._has_watched_statistics():
-                return False
+            if node.op != "get_attr" and node not in self.nodes:
+                passed.append(node)
+            node = node.next
+        if passed and self._has_watched_statistics():
+            return False
+
+        made_since: set[Node] = set()
+        for node in passed:
             call = describe(node)
-            if call is not None and call.kind is Kind.BATCH_NORM:
-                # It writes to its running statistics.
-                if not self._is_apart_from(call.args["running_mean"], call.args["running_var"]):
+            if statistics := _written_statistics(node):
+                if _may_overlap(statistics, self.operands.values()):
                     return False
-                made_since.add(node)
-            elif group := node.meta.get("group"):
-                if group.is_norm and not self._is_apart_from(*node.args[3:5]):
-                    return False
-                made_since.add(node)
-            elif node.op != "get_attr" and node not in self.nodes and not _counts_batches(node):
+            elif _counts_batches(node):
+                continue
+            elif "group" not in node.meta:
                 if call is None or (call.in_place and call.input not in made_since):
                     return False
-                if call.kind not in (Kind.VIEW, Kind.PERMUTE, Kind.DROPOUT):
-                    made_since.add(node)
-            node = node.next
+                if call.kind in (Kind.VIEW, Kind.PERMUTE, Kind.DROPOUT):
+                    continue
+            made_since.add(node)
         return True
 
     def _has_watched_statistics(self) -> bool:
         """Whether it writes to running statistics that something else in the graph reads."""
-        own = [self.operands[name] for name in ("mean", "var") if self.group.is_norm]
-        written = [_stored(node) for node in own if node is not None]
-        if any(tensor is None for tensor in written) or any(n and len(n.users) > 1 for n in own):
+        head = self.nodes[0]
+        own = [node for node in _written_statistics(head) or () if node is not None]
+        if any(len(node.users) > 1 for node in own):
             return True
-        others = (
-            _stored(node) for node in self.nodes[0].graph.nodes if written and node not in own
-        )
-        return any(isinstance(o, torch.Tensor) and _is_alias(o, t) for o in others for t in written)
-
-    def _is_apart_from(self, *statistics: object) -> bool:
-        written = [_stored(value) for value in statistics if value is not None]
-        ours = [_stored(value) for value in self.operands.values()]
-        return not any(t is None or any(t is other for other in ours) for t in written)
+        return bool(own) and _may_overlap(own, (n for n in head.graph.nodes if n not in own))
 
     def take(self, node: Node, name: str, tensors: dict[str, Any], **settings: Any) -> None:
         self.operands.update(tensors)

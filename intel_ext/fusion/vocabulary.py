@@ -215,6 +215,13 @@ def is_number(value: object) -> bool:
     return type(value) in (int, float) and not math.isnan(value)  # type: ignore[arg-type]
 
 
+def stored_tensor(value: object) -> torch.Tensor | None:
+    """The model's tensor that the node reads, or Dynamo's example of its value, if one is known."""
+    meta = value.meta if isinstance(value, Node) else {}
+    tensor = meta["read"]() if "read" in meta else meta.get("example_value")
+    return tensor if isinstance(tensor, torch.Tensor) else None
+
+
 def _bind(node: Node, parameters: dict[str, Any] | None) -> dict[str, Any] | None:
     if parameters is None:
         changes_meaning = {"out", "dtype", "return_indices"}
