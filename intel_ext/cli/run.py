@@ -36,9 +36,12 @@ def _ids(text: str) -> list[int]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     def flag(name: str, help: str, *others: str, **settings: Any) -> None:
-        names = [f"--{name}", *others]
-        names += ["--" + n[2:].replace("-", "_") for n in names if "-" in n[2:]]
-        parser.add_argument(*names, help=help, **(settings or {"action": "store_true"}))
+        """The help shows `name` alone. Each spelling may have underscores too."""
+        settings = settings or {"action": "store_true"}
+        settings["dest"] = parser.add_argument(f"--{name}", help=help, **settings).dest
+        spellings = [*others, *(n.replace("-", "_") for n in (name, *others) if "-" in n)]
+        for spelling in spellings:
+            parser.add_argument(f"--{spelling}", help=argparse.SUPPRESS, **settings)
 
     parser.allow_abbrev = False
     parser.usage = "%(prog)s [FLAGS] SCRIPT [ARGS ...]"
@@ -46,26 +49,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ids: dict[str, Any] = {"type": _ids, "metavar": "LIST"}
     folder: dict[str, Any] = {"type": Path, "metavar": "DIR"}
     flag("ninstances", "copies of the script to run", **count)
-    flag("ncores-per-instance", "cores for each", "--ncore-per-instance", **count)
+    flag("ncores-per-instance", "cores for each", "ncore-per-instance", **count)
     flag("latency-mode", "an instance for each 4 cores")
     flag("throughput-mode", "an instance for each NUMA node")
     flag("instance-idx", "run only this one of the instances, from 0", type=int, metavar="I")
-    flag("nodes-list", "the NUMA nodes to use, such as 0,2-3", "--node-id", **ids)
-    flag("cores-list", "the CPUs to use, such as 0-7,16", "--core-list", **ids)
-    flag("use-logical-cores", "use every hardware thread of a core", "--use-logical-core")
+    flag("nodes-list", "the NUMA nodes to use, such as 0,2-3", "node-id", **ids)
+    flag("cores-list", "the CPUs to use, such as 0-7,16", "core-list", **ids)
+    flag("use-logical-cores", "use every hardware thread of a core", "use-logical-core")
     flag("skip-cross-node-cores", "keep each instance within one NUMA node")
     allocators = ("auto", "default", *_ALLOCATORS)
     flag("memory-allocator", "the malloc to preload", choices=allocators, default="default")
     for name, choice in _ALLOCATOR_FLAGS.items():
         flag(name, argparse.SUPPRESS, action="store_const", const=choice, dest="memory_allocator")
-    flag("log-dir", "also write each instance's output to a file here", "--log-path", **folder)
+    flag("log-dir", "also write each instance's output to a file here", "log-path", **folder)
     flag("log-file-prefix", "how those files' names begin", default="run", metavar="TEXT")
     flag("auto-ipex", "optimize each model when it is first called")
     flag("dtype", "what --auto-ipex computes in", choices=DTYPES)
-    flag("module", "SCRIPT names a module, as with python -m", "-m")
+    parser.add_argument("-m", "--module", action="store_true", help="SCRIPT names a module")
     flag("no-python", "SCRIPT is a program to run as it is")
     flag("nnodes", "machines; hands over to torchrun", **count)
-    flag("nprocs-per-node", "ranks on each; hands over to torchrun", "--nproc-per-node", **count)
+    flag("nprocs-per-node", "ranks on each; hands over to torchrun", "nproc-per-node", **count)
     flag("node-rank", "this machine's number, for torchrun", type=int, metavar="I")
     flag("master-addr", "the address of machine 0, for torchrun", metavar="HOST")
     flag("master-port", "its port, for torchrun", **count)
@@ -209,12 +212,7 @@ def run(options: argparse.Namespace) -> int:
         except OSError as error:
             raise LaunchError(f"--log-dir '{options.log_dir}': {error.strerror}") from None
     for job in planned:
-        print(
-            "intel-ext: instance {INTEL_EXT_INSTANCE}, {OMP_NUM_THREADS} thread(s) on CPU".format(
-                **job.environment
-            ),
-            format_ids(job.cpus),
-            file=sys.stderr,
-            flush=True,
-        )
+        index, threads = job.environment["INTEL_EXT_INSTANCE"], job.environment["OMP_NUM_THREADS"]
+        line = f"intel-ext: instance {index}, {threads} thread(s) on CPU {format_ids(job.cpus)}"
+        print(line, file=sys.stderr, flush=True)
     return supervise(planned)
