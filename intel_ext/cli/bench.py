@@ -17,7 +17,7 @@ from ..optimize import optimize
 from . import models, zoo
 from .arguments import DTYPES, positive
 from .info import cpu_name
-from .timing import progress, turn
+from .timing import clear_progress, progress, turn
 
 _TOKENS = 128
 
@@ -69,8 +69,7 @@ def _measure(options: argparse.Namespace) -> dict[str, Any]:
         progress(f"round {index + 1} of {options.rounds}")
         stock.append(turn(lambda: loaded.model(*loaded.args, **loaded.kwargs)))
         ours.append(turn(lambda: optimized(*loaded.args, **loaded.kwargs)))
-    if sys.stderr.isatty():
-        progress("")
+    clear_progress()
     return {
         "model": options.model,
         "source": loaded.source,

@@ -31,23 +31,21 @@ class Place:
     threads: int  # fewer than the CPUs under a cgroup quota
 
 
+def _check_listed(flag: str, kind: str, listed: Sequence[int], usable: set[int]) -> None:
+    if missing := set(listed) - usable:
+        raise LaunchError(
+            f"{flag} names {kind} {format_ids(missing)}, "
+            f"but this process may use only {kind} {format_ids(usable)}"
+        )
+
+
 def _usable(topology: Topology, request: Request) -> list[Cpu]:
     cpus = list(topology.cpus)
     if request.nodes is not None:
-        nodes = {cpu.node for cpu in cpus}
-        if missing := set(request.nodes) - nodes:
-            raise LaunchError(
-                f"--nodes-list names node {format_ids(missing)}, "
-                f"but this process may use only node {format_ids(nodes)}"
-            )
+        _check_listed("--nodes-list", "node", request.nodes, {cpu.node for cpu in cpus})
         cpus = [cpu for cpu in cpus if cpu.node in request.nodes]
     if request.cores is not None:
-        ids = {cpu.id for cpu in cpus}
-        if missing := set(request.cores) - ids:
-            raise LaunchError(
-                f"--cores-list names CPU {format_ids(missing)}, "
-                f"but this process may use only CPU {format_ids(ids)}"
-            )
+        _check_listed("--cores-list", "CPU", request.cores, {cpu.id for cpu in cpus})
         return [cpu for cpu in cpus if cpu.id in request.cores]
     return cpus if request.logical_cores else one_per_core(cpus)
 

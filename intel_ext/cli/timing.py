@@ -12,6 +12,11 @@ def progress(text: str) -> None:
     print(f"{text:40}" if end == "\r" else text, end=end, file=sys.stderr, flush=True)
 
 
+def clear_progress() -> None:
+    if sys.stderr.isatty():
+        progress("")
+
+
 def turn(call: Callable[[], Any]) -> float:
     """The median time of as many calls as fit in a tenth of a second."""
     times: list[float] = []

@@ -19,7 +19,7 @@ from ..difference import relative_difference
 from ..optimize import optimize, restore
 from .info import cpu_name
 from .models import ModelError
-from .timing import progress, turn
+from .timing import clear_progress, progress, turn
 from .zoo_entries import ENTRIES, Workload
 
 # One op may be off by 2e-5 of its largest output, and these models are some 50 ops deep.
@@ -133,8 +133,7 @@ def run(patterns: Sequence[str], rounds: int, as_json: bool) -> int:
             progress(f"{index + 1} of {len(names)}: {name}")
             rows.append(_row(name, rounds))
             gc.collect()
-    if sys.stderr.isatty():
-        progress("")
+    clear_progress()
     machine = {
         "cpu": cpu_name(),
         "threads": torch.get_num_threads(),

@@ -82,17 +82,14 @@ def _product(node: Node, a: dict[str, Any]) -> Spelling:
     turned = a["mat2"]
     if a.get("alpha", 1) != 1 or a.get("beta", 1) != 1:
         return None
-    if turned.target is not aten.t.default and (turned.target, *turned.args[1:]) != (
-        torch.permute,
-        [1, 0],
-    ):
+    if (turned.target, *turned.args[1:]) not in ((aten.t.default,), (torch.permute, [1, 0])):
         return None
     if "mat1" not in a:
         return F.linear, a["self"], turned.args[0], None
     bias, weight = _shape(a["self"]), _shape(turned.args[0])
-    return (
-        (F.linear, a["mat1"], turned.args[0], a["self"]) if weight and bias == weight[:1] else None
-    )
+    if not weight or bias != weight[:1]:
+        return None
+    return F.linear, a["mat1"], turned.args[0], a["self"]
 
 
 @_rule(STEP, aten.batch_norm.default, aten._native_batch_norm_legit_no_training.default)

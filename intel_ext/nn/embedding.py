@@ -33,6 +33,7 @@ class MergedEmbeddingBag(nn.ModuleList):
     def from_embeddingbag_list(
         cls, bags: Iterable[nn.EmbeddingBag], lr: float | None = None
     ) -> "MergedEmbeddingBag":
+        """IPEX's spelling of the constructor."""
         return cls(bags, lr)
 
     def __getitem__(self, index: Any) -> Any:
@@ -46,19 +47,14 @@ class MergedEmbeddingBag(nn.ModuleList):
         for index, bag in enumerate(bags):
             if not isinstance(bag, nn.EmbeddingBag):
                 raise TypeError(f"MergedEmbeddingBag: table {index} is no nn.EmbeddingBag: {bag!r}")
-            if (
-                bag.mode == "max"
-                or bag.scale_grad_by_freq
-                or not (bag.padding_idx is bag.max_norm is None)
-            ):
+            has_extras = bag.padding_idx is not None or bag.max_norm is not None
+            if bag.mode == "max" or bag.scale_grad_by_freq or has_extras:
                 raise ValueError(
                     f"MergedEmbeddingBag: table {index} must sum or average, with no padding_idx, "
                     "max_norm or scale_grad_by_freq"
                 )
-            if (bag.sparse, bag.include_last_offset) != (
-                bags[0].sparse,
-                bags[0].include_last_offset,
-            ):
+            first = bags[0]
+            if bag.sparse != first.sparse or bag.include_last_offset != first.include_last_offset:
                 raise ValueError(
                     f"MergedEmbeddingBag: table {index} differs from the first in sparse "
                     "or include_last_offset"
@@ -114,9 +110,8 @@ class _StepInBackward(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
         saved, count = ctx.saved_tensors, len(gradients)
         tables = zip(ctx.weights, gradients, saved[:count], saved[count:], ctx.mean, strict=True)
-        if trained := [
-            table for table in tables if table[0].requires_grad and table[1] is not None
-        ]:
+        trained = [table for table in tables if table[0].requires_grad and table[1] is not None]
+        if trained:
             weights, *rest = zip(*trained, strict=True)
             with torch.no_grad():
                 _ops.merged_embedding_bag_sgd_(weights, *rest, ctx.last, ctx.module.lr)
