@@ -1,3 +1,5 @@
+"""Seeds, and the fixtures that choose a target, a route or the number of threads."""
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings

@@ -1,5 +1,8 @@
 """Hypothesis strategies for the ops' arguments."""
 
+import ctypes
+import mmap
+
 import torch
 from hypothesis import strategies as st
 from reference import ACTIVATIONS, DTYPES
@@ -21,6 +24,20 @@ def tensor(shape, layout="contiguous", dtype=torch.float32, scale=1.0):
     storage = torch.full([shape[axis] + margin for axis in order], torch.nan, dtype=dtype)
     view = storage.permute([order.index(axis) for axis in range(len(shape))])
     return view[tuple(slice(margin // 2, margin // 2 + size) for size in shape)].copy_(values)
+
+
+def fenced(values, at_end):
+    """A copy that begins or ends at a page that cannot be read."""
+    page = mmap.PAGESIZE
+    inside = -(-values.nbytes // page) * page
+    memory = mmap.mmap(-1, inside + 2 * page)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    for address in (start, start + page + inside):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(address), ctypes.c_size_t(page), 0) == 0
+    offset = page + (inside - values.nbytes if at_end else 0)
+    flat = torch.frombuffer(memory, dtype=values.dtype, count=values.numel(), offset=offset)
+    dense = torch.empty_like(values)
+    return flat.as_strided(dense.shape, dense.stride()).copy_(values)
 
 
 def size(*ranges):

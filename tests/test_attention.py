@@ -10,8 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from processes import python
 from reference import DTYPES, assert_close, assert_same, rms_error
-from strategies import size, tensor
-from test_kernels import fenced
+from strategies import fenced, size, tensor
 from torch import nn
 
 import intel_ext

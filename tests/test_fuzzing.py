@@ -1,13 +1,8 @@
-"""A few hundred of the fuzzer's programs, proof that it can fail, and what it has found."""
+"""A few hundred of the fuzzer's programs, and proof that it can fail."""
 
 import pytest
-import torch
-import torch.nn.functional as F
-from blocks import block, check, conv, image
 from fuzzing import judge
 from random_modules import WAYS, Program, write
-from reference import assert_close
-from torch import nn
 
 import intel_ext
 from intel_ext import _C
@@ -83,36 +78,3 @@ def play(model):
 def test_a_missed_edit_is_noticed(monkeypatch):
     monkeypatch.setattr(_C, "guards_hold", lambda *_: True)
     assert "def play(model):" in first_report()
-
-
-@pytest.mark.parametrize("gradients", [False, True])
-def test_a_script_module_s_copy_has_parameters_of_its_own(gradients):
-    script = torch.jit.script(nn.Sequential(conv(), nn.ReLU()))
-    with torch.set_grad_enabled(gradients):
-        optimized = intel_ext.optimize(script)
-    optimized(image()).sum().backward()
-    assert all(p.is_leaf and p.grad is not None for p in optimized.parameters())
-    assert all(p.grad is None for p in script.parameters())
-
-
-def test_a_layer_on_onednn_does_not_upset_the_recorder(route):
-    route("onednn")
-    check(nn.Sequential(conv(), conv()), image())
-
-
-def test_one_pixel_has_stock_s_strides_when_gradients_are_recorded():
-    model = block(lambda s, x: F.interpolate(s.a(x), size=x.shape[2:]), a=conv(stride=2))
-    check(model, image(2, 8, 2, 2))
-
-
-def test_an_input_that_stock_s_linear_copies_may_be_overwritten():
-    def forward(self, x):
-        y = self.a(x.permute(0, 2, 3, 1))
-        x.zero_()
-        return y
-
-    model, x = block(forward, a=nn.Linear(8, 8)), image()
-    optimized = intel_ext.optimize(model)
-    for contender in (model, optimized):
-        contender(x.clone()).sum().backward()
-    assert_close(optimized.a.weight.grad, model.a.weight.grad)

@@ -1,8 +1,5 @@
 """The kernels give stock's answers, on every target."""
 
-import ctypes
-import mmap
-
 import pytest
 import reference
 import torch
@@ -10,7 +7,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import ACTIVATIONS, DTYPES, assert_close, rms_error
-from strategies import convolution_calls, linear_calls, tails, tensor
+from strategies import convolution_calls, fenced, linear_calls, tails, tensor
 
 from intel_ext import _C
 
@@ -215,20 +212,6 @@ def test_low_precision_is_as_accurate_as_autocast(target, route, dtype, name):
     for mine, autocast, truth in zip(ours, theirs, exact, strict=True):
         assert mine.dtype == dtype
         assert rms_error(mine, truth) <= 1.25 * rms_error(autocast, truth)
-
-
-def fenced(values, at_end):
-    """A copy that begins or ends at a page that cannot be read."""
-    page = mmap.PAGESIZE
-    inside = -(-values.nbytes // page) * page
-    memory = mmap.mmap(-1, inside + 2 * page)
-    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    for address in (start, start + page + inside):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(address), ctypes.c_size_t(page), 0) == 0
-    offset = page + (inside - values.nbytes if at_end else 0)
-    flat = torch.frombuffer(memory, dtype=values.dtype, count=values.numel(), offset=offset)
-    dense = torch.empty_like(values)
-    return flat.as_strided(dense.shape, dense.stride()).copy_(values)
 
 
 @settings(max_examples=120)

@@ -183,3 +183,21 @@ def test_a_result_that_a_linear_layer_read_may_be_overwritten():
     for contender in (optimized, model):
         contender(x).square().sum().backward()
     assert_same(optimized.linear.weight.grad, model.linear.weight.grad)
+
+
+def test_one_pixel_has_stock_s_strides_when_gradients_are_recorded():
+    model = block(lambda s, x: F.interpolate(s.a(x), size=x.shape[2:]), a=conv(stride=2))
+    check(model, image(2, 8, 2, 2))
+
+
+def test_an_input_that_stock_s_linear_copies_may_be_overwritten():
+    def forward(self, x):
+        y = self.a(x.permute(0, 2, 3, 1))
+        x.zero_()
+        return y
+
+    model, x = block(forward, a=nn.Linear(8, 8)), image()
+    optimized = intel_ext.optimize(model)
+    for contender in (model, optimized):
+        contender(x.clone()).sum().backward()
+    assert_same(optimized.a.weight.grad, model.a.weight.grad)

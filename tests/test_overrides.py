@@ -9,8 +9,7 @@ from blocks import block, image, ops_run
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import DTYPES, assert_close, assert_same
-from strategies import size, tensor
-from test_kernels import fenced
+from strategies import fenced, size, tensor
 from torch import nn
 
 import intel_ext

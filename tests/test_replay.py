@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 import torchvision
 import transformers
-from blocks import block, image, net, randomize, runs_our_kernels
+from blocks import block, check, conv, image, net, randomize, runs_our_kernels
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from programs import random_block, sources
@@ -164,3 +164,8 @@ def test_threads_replay_while_the_weights_are_touched():
     with ThreadPoolExecutor(4) as pool:
         assert_same(list(pool.map(work, range(600))), [model(x) for x in inputs])
     assert replays(optimized) > 100
+
+
+def test_a_layer_on_onednn_does_not_upset_the_recorder(route):
+    route("onednn")
+    check(nn.Sequential(conv(), conv()), image())

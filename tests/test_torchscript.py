@@ -259,3 +259,14 @@ def test_a_stock_autocast_trace_is_fused(process_wide):
     assert not {"aten::relu", "aten::add_"} & set(names)
     assert result.dtype == torch.bfloat16
     assert rms_error(result, model(x)) < 1.25 * rms_error(expected, model(x))
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+@torch.enable_grad()
+def test_a_script_module_s_copy_has_parameters_of_its_own(gradients):
+    script = torch.jit.script(nn.Sequential(conv(), nn.ReLU()))
+    with torch.set_grad_enabled(gradients):
+        optimized = intel_ext.optimize(script)
+    optimized(image()).sum().backward()
+    assert all(p.is_leaf and p.grad is not None for p in optimized.parameters())
+    assert all(p.grad is None for p in script.parameters())

@@ -6,8 +6,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import DTYPES
-from strategies import LAYOUTS, precisions, size, tails, tensor
-from test_kernels import check, fenced
+from strategies import LAYOUTS, fenced, precisions, size, tails, tensor
+from test_kernels import check
 from torch import nn
 
 import intel_ext
