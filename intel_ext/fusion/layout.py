@@ -130,12 +130,13 @@ def _inherited(
     if group.geometry.axes == 1:
         return leader, []
     input, weight = node.args[:2]
-    assert isinstance(input, Node) and isinstance(weight, Node)
+    assert isinstance(input, Node)
+    weights = [weight] if isinstance(weight, Node) else []  # a quantized one has no layout
     if analysis.is_private(input):
-        return leader, [*sources[analysis.origin[input]], weight]
+        return leader, [*sources[analysis.origin[input]], *weights]
     # Asked at once, so that the input need not outlive its last reader.
     with node.graph.inserting_before(node):
-        return leader, [node.graph.call_function(_C.looks_channels_last, (input,)), weight]
+        return leader, [node.graph.call_function(_C.looks_channels_last, (input,)), *weights]
 
 
 def use_channels_last(graph: Graph) -> None:
