@@ -36,6 +36,8 @@ from .report import Report
 from .scopes import enable_overrides, overrides
 from .torchscript import enable_onednn_fusion
 
+optimize_transformers = llm.optimize
+
 # For CMAKE_PREFIX_PATH, so that `find_package(intel_ext_pt_cpu)` finds the library in this package.
 cmake_prefix_path = str(_Path(__file__).parent / "share" / "cmake")
 
@@ -68,6 +70,7 @@ __all__ += [
     "enable_auto_channels_last",
     "fast_bert",
     "get_fp32_math_mode",
+    "optimize_transformers",
     "set_fp32_math_mode",
     "verbose",
 ]

@@ -22,8 +22,8 @@ ours, stock = torch.ops.intel_ext.scaled_dot_product_attention, F.scaled_dot_pro
 def calls(draw):
     torch.manual_seed(draw(st.integers(0, 2**16)))
     batch, key_heads, repeats = (draw(size((1, n))) for n in (2, 3, 2))
-    queries, keys = draw(size((16, 40), (41, 150))), draw(size((1, 20), (21, 450)))
-    features, dtype = draw(size((1, 20), (21, 80))), draw(st.sampled_from(DTYPES))
+    queries, keys = draw(size((1, 1), (2, 15), (16, 40), (41, 150))), draw(size((1, 20), (21, 450)))
+    features, dtype = draw(size((1, 20), (21, 80), (128, 140))), draw(st.sampled_from(DTYPES))
 
     def heads(count, tokens):
         layout = draw(st.sampled_from(["contiguous", "sliced", "fenced"]))
@@ -56,7 +56,7 @@ def widened(call):
     }
 
 
-@settings(max_examples=80)
+@settings(max_examples=120)
 @given(call=calls(), count=st.sampled_from([1, 2, 5]))
 def test_it_matches_stock(target, threads, call, count):
     threads(count)

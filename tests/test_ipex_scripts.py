@@ -47,6 +47,16 @@ def test_bert_inference(no_grad, tmp_path):
     check_modes(tmp_path / "results.pt", lambda: model(torch.arange(32).view(2, 16)).pooler_output)
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_int8_inference(no_grad, tmp_path):
+    launch("int8_inference.py", tmp_path / "int8.pt")
+    torch.manual_seed(0)
+    model, data = resnet50(zero_init_residual=True).eval(), torch.rand(2, 3, 32, 32)
+    archive = torch.jit.load(tmp_path / "int8.pt")
+    assert str(archive.graph).count("intel_ext::quantized_layer") == 54
+    assert relative_difference(archive(data), model(data)) < 0.05
+
+
 def test_resnet_training_leaves_a_checkpoint_that_stock_resumes(tmp_path):
     launch("resnet_training.py", tmp_path)
     torch.manual_seed(0)

@@ -48,6 +48,7 @@ def run(options: argparse.Namespace) -> None:
         "target": _C.active_target(),
         "targets_supported": [name for name, runs in targets.items() if runs],
         "targets_built": list(targets),
+        "vnni": _C.active_target() != "portable" and _C.has_vnni("512" in _C.active_target()),
         "amx": _C.has_amx(),
         "cuda": _route("cuda", build.CUDA),
         "xpu": _route("xpu", "there are none"),

@@ -23,6 +23,9 @@ def optimize(
     device: str = "cpu",
     deployment_mode: bool = True,
     sample_inputs: Any = None,
+    cache_weight_for_large_batch: bool = False,
+    low_precision_checkpoint: None = None,
+    qconfig_summary_file: None = None,
 ) -> Model:
     """Returns `model` in eval mode, with its own `generate` made fast.
 
@@ -31,10 +34,16 @@ def optimize(
         dtype: as for `intel_ext.optimize`.
         quantization_config: a `WeightOnly` or `Dynamic` of `intel_ext.quantization`.
         inplace: change `model` itself rather than a copy.
-        device, deployment_mode, sample_inputs: IPEX's. They are accepted, and change nothing.
+
+    The other keywords are IPEX's. They change nothing, and the last two must be None.
     """
     check_model("llm.optimize", model)
     check_dtype("llm.optimize", dtype)
+    if low_precision_checkpoint is not None or qconfig_summary_file:
+        raise ValueError(
+            "llm.optimize: IPEX's low_precision_checkpoint and qconfig_summary_file cannot be "
+            "read: quantize the float model with a quantization_config"
+        )
     config = quantization_config
     if needs_calibration(config):
         raise ValueError(
