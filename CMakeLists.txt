@@ -26,6 +26,7 @@ if(INTEL_EXT_DEVELOP)
   add_compile_options(-Werror)
 endif()
 
+include(cmake/Sanitizers.cmake)
 include(cmake/LibTorch.cmake)
 intel_ext_import_libtorch(${CMAKE_PREFIX_PATH})
 if(CMAKE_INSTALL_PREFIX_INITIALIZED_TO_DEFAULT)

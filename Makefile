@@ -7,7 +7,13 @@ export INTEL_EXT_DEVELOP := 1
 
 CXX_FILES = $(shell find benchmarks csrc examples tests -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: build demo test check-full check-arm test-gpu bench bench-gpu build-gpu docs lint format clean
+# What `make sanitize` runs: the tests of the kernels and of the ops' argument checks.
+SANITIZED_TESTS = tests/sanitized.py tests/test_kernels.py tests/test_ops.py tests/test_winograd.py \
+  tests/test_attention.py tests/test_gradients.py tests/test_detection.py tests/test_embeddings.py \
+  tests/test_overrides.py tests/test_recurrent.py tests/test_replay.py
+
+.PHONY: build demo test check-full check-arm sanitize sanitize-kernels test-gpu bench bench-gpu \
+  build-gpu docs lint format clean
 
 build: .venv/installed
 	$(BIN)/python setup.py --quiet build_ext --inplace
@@ -20,7 +26,7 @@ test: build
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(PYTEST_ARGS)
 
 # What takes too long for CI.
-check-full: build check-arm
+check-full: build check-arm sanitize
 	$(BIN)/python -m pytest -m full $(PYTEST_ARGS)
 	$(BIN)/intel-ext bench --zoo
 
@@ -30,6 +36,24 @@ check-arm: .venv/requirements
 	  -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 	$(BIN)/cmake --build build/arm
 	qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/check
+
+# A second copy of the package, built with AddressSanitizer and UBSan. Python is not, so GCC's
+# runtime is preloaded, and libstdc++ for it to find `throw` in. New memory is filled with NaN.
+# A report ends the process, so pytest must not hold back what is written to the descriptors.
+sanitize: .venv/requirements
+	INTEL_EXT_SANITIZE=1 INTEL_EXT_CUDA=0 $(BIN)/python setup.py --quiet build \
+	  --build-lib build/sanitize/package
+	cd build/sanitize/package && PYTHONPATH=$$PWD OMP_WAIT_POLICY=PASSIVE \
+	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_fill_byte=255:max_malloc_fill_size=4194304 \
+	  UBSAN_OPTIONS=print_stacktrace=1 \
+	  $(BIN)/python -m pytest --capture=sys $(abspath $(SANITIZED_TESTS)) $(PYTEST_ARGS)
+
+# The short run, without torch.
+sanitize-kernels: .venv/requirements
+	$(BIN)/cmake -S tests/kernels -B build/sanitize/kernels -G Ninja -DINTEL_EXT_SANITIZE=ON
+	$(BIN)/cmake --build build/sanitize/kernels
+	UBSAN_OPTIONS=print_stacktrace=1 build/sanitize/kernels/check
 
 bench: build
 	$(BIN)/pip install --quiet -r benchmarks/requirements.txt

@@ -123,17 +123,21 @@ class CMakeBuild(build_ext):
         torch_folder, torch_version = find_torch()
         package = Path(self.get_ext_fullpath("intel_ext._C")).resolve().parent
         develop = os.environ.get("INTEL_EXT_DEVELOP") == "1"
-        # Kept between builds, so that they are incremental; pip's own tools move on every build.
-        tree = ROOT / "build" / "develop" if develop else Path(self.build_temp).resolve() / "cmake"
-        if not develop:
+        sanitize = develop and os.environ.get("INTEL_EXT_SANITIZE") == "1"
+        if develop:
+            # Kept, so that builds are incremental; pip's own tools move on every build.
+            tree = ROOT / "build" / ("sanitize/cmake" if sanitize else "develop")
+        else:
+            tree = Path(self.build_temp).resolve() / "cmake"
             shutil.rmtree(tree, ignore_errors=True)
         settings: dict[str, object] = {
             "INTEL_EXT_TORCH_DIR": torch_folder,
             "INTEL_EXT_DEVELOP": "ON" if develop else "OFF",
         }
         python = {"INTEL_EXT_PYTHON": "ON", "Python_EXECUTABLE": sys.executable}
-        edited = develop and not os.environ.get("CI")
-        cmake(ROOT, tree, settings | python | {"INTEL_EXT_UNITY": not edited}, package)
+        edited = develop and not sanitize and not os.environ.get("CI")
+        kind = {"INTEL_EXT_UNITY": not edited, "INTEL_EXT_SANITIZE": sanitize}
+        cmake(ROOT, tree, settings | python | kind, package)
         no_cuda = build_cuda(tree / "cuda", settings, package)
         (package / "_build_info.py").write_text(f"TORCH = {torch_version!r}\nCUDA = {no_cuda!r}\n")
 

@@ -14,6 +14,9 @@ function(add_kernel_target name)
   # The vectors are written by hand; the compiler's own only add code to short loops.
   target_compile_options(kernels_${name} PRIVATE
     -O3 -fno-tree-vectorize -ffp-contract=fast -fno-math-errno -Wno-psabi ${ARGN})
+  if(INTEL_EXT_SANITIZE)
+    intel_ext_sanitize_kernels(kernels_${name} ${ARGN})
+  endif()
   target_sources(intel_ext_kernels PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
 endfunction()
 
@@ -24,7 +27,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernel_target(avx2 ${avx2})
   add_kernel_target(avx512 ${avx512})
   add_kernel_target(avx512_bf16 ${avx512} -mavx512bf16)
-  if(INTEL_EXT_DEVELOP)
+  if(INTEL_EXT_DEVELOP OR INTEL_EXT_SANITIZE)
     add_kernel_target(wide ${avx2} -DINTEL_EXT_WIDE -O1)
     target_compile_definitions(intel_ext_kernels PRIVATE INTEL_EXT_WIDE_TARGET)
   endif()

@@ -10,6 +10,10 @@
 #include <new>
 #include <vector>
 
+#if defined(INTEL_EXT_SANITIZE)
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace intel_ext::cpu {
 namespace {
 
@@ -27,6 +31,10 @@ constexpr double kCyclesPerWorker = 10'000;
 
 }  // namespace
 
+#if defined(INTEL_EXT_SANITIZE)
+void poison(const char* begin, const char* end) { ASAN_POISON_MEMORY_REGION(begin, end - begin); }
+#endif
+
 int64_t l2_bytes() {
   static const int64_t bytes = [] {
     int64_t reported = 0;
@@ -40,7 +48,11 @@ int64_t l2_bytes() {
 
 char* scratch(int64_t bytes) {
   Scratch& s = thread_scratch;
-  if (bytes > s.bytes) {
+  if constexpr (kSanitized) {
+    void* exact = nullptr;
+    if (posix_memalign(&exact, kCacheLine, bytes) != 0) throw std::bad_alloc();
+    s.memory.reset(static_cast<char*>(exact));
+  } else if (bytes > s.bytes) {
     s = {};
     // Scattered small pages fall unevenly on L2's sets, and a block that should fit does not.
     const int64_t unit = bytes > l2_bytes() / 8 ? kHugePage : kCacheLine;

@@ -13,6 +13,16 @@ namespace intel_ext::cpu {
 inline constexpr int64_t kCacheLine = 64;
 inline constexpr int64_t kHugePage = 2 << 20;
 
+// Under AddressSanitizer no memory is pooled or rounded up, which would hide an overrun.
+#if defined(INTEL_EXT_SANITIZE)
+inline constexpr bool kSanitized = true;
+#else
+inline constexpr bool kSanitized = false;
+#endif
+
+// Has AddressSanitizer report any access to this part of the scratch memory. Only if `kSanitized`.
+void poison(const char* begin, const char* end);
+
 // Of one core.
 int64_t l2_bytes();
 

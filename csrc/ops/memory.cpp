@@ -118,7 +118,7 @@ void free_block(void* data) {
 
 c10::DataPtr take_block(size_t bytes) {
   const bool fits = bytes >= kSmallestBlock && bytes <= kTrainingBytes;
-  void* data = fits ? Arena::get().take(bytes) : nullptr;
+  void* data = fits && !cpu::kSanitized ? Arena::get().take(bytes) : nullptr;
   if (data == nullptr) return {};
   c10::profiledCPUMemoryReporter().New(data, bytes);
   return {data, data, free_block, at::kCPU};

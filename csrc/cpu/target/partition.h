@@ -40,12 +40,14 @@ struct Pieces {
 // assign, and calls `take(pointer, bytes)` for each array.
 template <class Place>
 void carve_scratch(const Place& place) {
+  constexpr int64_t kGap = kSanitized ? 4 * kCacheLine : 0;
   int64_t total = 0;
-  place([&](auto&, int64_t bytes) { total += round_up(bytes, kCacheLine); });
+  place([&](auto&, int64_t bytes) { total += round_up(bytes, kCacheLine) + kGap; });
   char* next = scratch(total);
   place([&]<class T>(T*& pointer, int64_t bytes) {
     pointer = reinterpret_cast<T*>(next);
-    next += round_up(bytes, kCacheLine);
+    next += round_up(bytes, kCacheLine) + kGap;
+    if constexpr (kSanitized) poison(reinterpret_cast<const char*>(pointer) + bytes, next);
   });
 }
 
