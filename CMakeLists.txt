@@ -22,6 +22,10 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 # GCC 12 reports its own AVX-512 headers as reading uninitialized values.
 add_compile_options(-Wall -Wextra "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
+# Clang 18 changed the mangling of templates, such as const_data_ptr, that torch 2.11 exports.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 18)
+  add_compile_options(-fclang-abi-compat=17)
+endif()
 if(INTEL_EXT_DEVELOP)
   add_compile_options(-Werror)
 endif()
@@ -52,9 +56,11 @@ foreach(source IN LISTS op_sources)
   set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${folder})
 endforeach()
 
-# at::parallel_for is an OpenMP region in a header, and its threads must be torch's own.
-find_package(OpenMP REQUIRED)
-target_link_libraries(intel_ext_pt_cpu PRIVATE OpenMP::OpenMP_CXX)
+# The threads must be torch's own, and its OpenMP is GCC's. See csrc/ops/host.cpp.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  find_package(OpenMP REQUIRED)
+  target_link_libraries(intel_ext_pt_cpu PRIVATE OpenMP::OpenMP_CXX)
+endif()
 
 # `import torch` has loaded torch's libraries before ours are, wherever they are.
 set_target_properties(intel_ext_pt_cpu PROPERTIES INSTALL_RPATH "$ORIGIN:$ORIGIN/../../torch/lib")

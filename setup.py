@@ -56,7 +56,7 @@ def check_compiler() -> None:
     if shutil.which(compiler) is None:
         raise stop(
             f"no C++ compiler was found (looked for '{compiler}'). Install GCC 12 or later "
-            "(`apt install g++`), or name a compiler in CXX."
+            "(`apt install g++`), or name it or Clang 16 or later in CXX."
         )
 
 

@@ -196,7 +196,11 @@ INTEL_EXT_INLINE Vec pick_lanes(Vec x, Ints index) {
 
 // sum + a.low * b.low + a.high * b.high, where each lane of `a` and `b` holds two bf16 values.
 INTEL_EXT_INLINE Vec add_pair_products(Vec sum, Vec a, Vec b) {
-#if INTEL_EXT_AVX512 && defined(__AVX512BF16__)
+#if INTEL_EXT_AVX512 && defined(__AVX512BF16__) && defined(__clang__)
+  // Clang 16 crashes on the intrinsic.
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#elif INTEL_EXT_AVX512 && defined(__AVX512BF16__)
   return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 #else
   return sum + (Vec)((Bits)a << 16) * (Vec)((Bits)b << 16) +
