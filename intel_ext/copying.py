@@ -31,13 +31,17 @@ def copy_model(model: Model, memo: dict[int, Any]) -> Model:
                 if not parameter.is_leaf:
                     parameter.detach_().requires_grad_()
 
+    rebind_functions(duplicate, memo)
+    return duplicate
+
+
+def rebind_functions(duplicate: nn.Module, memo: dict[int, Any]) -> None:
     for module in duplicate.modules():
         state = vars(module)
         hooks = [v for k, v in state.items() if k.endswith("_hooks") and isinstance(v, dict)]
         for entries in (state, *hooks):
             for key, value in entries.items():
                 entries[key] = _rebound(value, memo)
-    return duplicate
 
 
 def _rebound(function: Any, memo: dict[int, Any]) -> Any:

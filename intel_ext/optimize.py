@@ -23,6 +23,9 @@ Model = TypeVar("Model", bound=nn.Module)
 Opt = TypeVar("Opt", bound=Optimizer)
 Level = Literal["O0", "O1"]
 
+# Forward pre-hooks that `restore` removes.
+OUR_HOOKS: list[object] = []
+
 
 @overload
 def optimize(
@@ -177,6 +180,15 @@ vars(optimize)["__signature__"] = _SIGNATURE
 def restore(model: Model) -> Model:
     """Undoes `optimize` in place, frees the packed weights, and returns `model`."""
     check_model("restore", model)
+    for module in model.modules():
+        for key, hook in list(module._forward_pre_hooks.items()):
+            if any(hook is ours for ours in OUR_HOOKS):
+                del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
+    _remove_runners(model)
+    return model
+
+
+def _remove_runners(model: nn.Module) -> None:
     _C.trim_result_memory()
     for module in model.modules():
         runner.uninstall(module)
@@ -186,7 +198,6 @@ def restore(model: Model) -> Model:
     for tensor in (*model.parameters(), *model.buffers()):
         if _C.is_plain_tensor(tensor):
             _C.drop_kept_copies(tensor)
-    return model
 
 
 def check_model(caller: str, model: object) -> None:
@@ -230,7 +241,7 @@ def _install(module: nn.Module, options: Options, seen: dict[int, bool]) -> bool
 
 def apply_options(model: nn.Module, options: Options | None, sample_input: Any = None) -> None:
     earlier = [(module, found) for module in model.modules() if (found := runner.runner_of(module))]
-    restore(model)
+    _remove_runners(model)
     if options is None:
         return
     if options.weights_prepack:
@@ -247,7 +258,7 @@ def apply_options(model: nn.Module, options: Options | None, sample_input: Any =
             many = isinstance(sample_input, tuple | list)
             rehearse(model, tuple(sample_input) if many else (sample_input,), {})
     except Exception as error:
-        restore(model)
+        _remove_runners(model)
         for module, found in earlier:
             runner.install(module, found.options)
         raise ValueError(f"optimize: the model failed on sample_input: {error}") from error

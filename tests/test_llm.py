@@ -24,6 +24,7 @@ CONFIGS = {
     "qwen3": GROUPED,
     "mistral": GROUPED | {"sliding_window": 8},
     "gemma": GROUPED,
+    "olmo": DECODER | {"tie_word_embeddings": True},
     "gpt_neox": DECODER,
     "bloom": SIZES | {"hidden_size": 64, "n_layer": 2, "n_head": 4, "initializer_range": 0.2},
     "t5": SIZES | {"d_model": 64, "d_ff": 80, "num_layers": 2, "decoder_start_token_id": 0},
@@ -63,7 +64,7 @@ def test_greedy_text_with_padding_is_stocks(kind):
     fast = llm.optimize(model)
     for prompts in (PROMPTS, PROMPTS[:1]):
         assert_same_text(generate(fast, prompts), generate(model, prompts))
-    assert model.config._attn_implementation in ("sdpa", "eager")
+    assert fast.config._attn_implementation == model.config._attn_implementation
 
 
 @pytest.mark.parametrize(
@@ -130,7 +131,7 @@ def test_caches_that_share_memory_do_not_overwrite_one_another():
         assert_close(ours, stock)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "t5"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma", "t5"])
 @pytest.mark.parametrize(
     "settings",
     [{"quantization_config": WeightOnly()}, {"dtype": torch.bfloat16}],
@@ -157,13 +158,16 @@ def test_it_stays_the_same_model(tmp_path):
     for ours, stock in zip(fast.parameters(), model.parameters(), strict=True):
         assert_close(ours.grad, stock.grad)
     assert not [name for name in ops_of_one_step(intel_ext.restore(fast)) if "intel_ext" in name]
+    assert b"intel_ext" not in pickle.dumps(fast)
 
 
-def test_a_saved_model_loads_into_an_empty_one(tmp_path):
-    fast = llm.optimize(build("gpt2"), quantization_config=WeightOnly(4))
+@pytest.mark.parametrize("kind", ["gpt2", "gemma", "olmo"])
+def test_a_saved_model_loads_into_an_empty_one(kind, tmp_path):
+    fast = llm.optimize(build(kind), quantization_config=WeightOnly(4))
+    assert fast.get_input_embeddings().weight_levels is fast.lm_head.weight_levels
     intel_ext.quantization.save(fast, tmp_path / "model.safetensors")
     with torch.device("meta"):
-        empty = build("gpt2")
+        empty = build(kind)
     loaded = llm.optimize(intel_ext.quantization.load(empty, tmp_path / "model.safetensors"))
     assert_same_text(generate(loaded), generate(fast))
 

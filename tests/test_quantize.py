@@ -165,6 +165,51 @@ def test_awkward_graphs_keep_their_answers_and_layouts(layout):
     ]
 
 
+class Pooled(nn.Module):
+    def __init__(self, combine):
+        super().__init__()
+        self.a, self.b, self.c = (nn.Conv2d(16, 16, 1) for _ in range(3))
+        self.combine = combine
+
+    def forward(self, x):
+        h = self.a(x)
+        return self.combine(self.b(F.max_pool2d(h, 5, 1, 2)), h, self.c)
+
+
+@pytest.mark.parametrize("combine", [lambda y, h, c: y + h, lambda y, h, c: y * 1 + c(h)])
+def test_a_grid_that_saw_only_maxima_serves_no_other_reader(combine):
+    model, x = Pooled(combine), torch.randn(2, 16, 12, 12)
+    assert error(quantize(model, Static(), [x])(x), model(x)) < 0.03
+
+
+class Hooked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(8, 8)
+        self.handle = self.layer.register_forward_hook(self.keep)
+
+    def keep(self, layer, inputs, result):
+        self.kept = result
+
+    def forward(self, x):
+        return self.layer(x)
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_hooks_belong_to_the_model_that_is_returned(inplace):
+    model = Hooked()
+    small = quantize(model, Dynamic(), inplace=inplace)
+    assert small(torch.randn(8)) is small.kept
+    assert hasattr(model, "kept") == inplace
+    small.handle.remove()
+    assert small(torch.randn(8)) is not small.kept
+
+
+def test_weights_that_stay_in_floats_are_pointed_out():
+    with pytest.warns(UserWarning, match="stay in floats.*'0.weight'"):
+        quantize(nn.Sequential(nn.Conv1d(8, 8, 9), nn.Linear(4, 4)), WeightOnly())
+
+
 def test_layers_are_known_by_what_they_compute():
     class Own(nn.Linear):
         def forward(self, x):
@@ -194,8 +239,17 @@ def test_parents_that_read_a_weight_still_work(config):
     weight = small.linear1.weight
     assert (weight.shape, weight.dtype) == ((48, 32), torch.float32)
     assert error(torch.tensor(weight.tolist()), model.linear1.weight.data) < 0.02
-    assert torch.equal(F.linear(x, weight, small.linear1.bias), small.linear1(x))
-    for write in (weight.zero_, lambda: weight.data.mul_(2), lambda: weight.__setitem__(0, 1)):
+    assert error(F.linear(x * 20, weight, small.linear1.bias), model.linear1(x * 20)) < 0.02
+    assert torch.equal(weight.t()[3] + 0, (weight + 0)[:, 3])
+    assert next(small.linear1.parameters()).dtype == torch.float32
+    for write in (
+        weight.zero_,
+        weight[0].zero_,
+        lambda: weight.data[:4].mul_(2),
+        lambda: weight.__setitem__(0, 1),
+        lambda: setattr(weight, "data", torch.zeros(48, 32)),
+        lambda: setattr(small.linear1, "weight", nn.Parameter(torch.zeros(48, 32))),
+    ):
         with pytest.raises(RuntimeError, match="cannot be written to"):
             write()
 

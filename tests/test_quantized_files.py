@@ -94,6 +94,7 @@ def test_a_truncated_file_is_refused(path, kept):
         (lambda h, t: t.pop("mix.weight_scale"), "damaged at layer 'mix'"),
         (lambda h, t: t.pop("conv.input_grid"), "damaged at layer 'conv'"),
         (lambda h, t: h["layers"]["mix"].update(shape=[20, 64]), "damaged at layer 'mix'"),
+        (lambda h, t: t["mix.input_grid"].zero_(), "damaged at layer 'mix'"),
         (lambda h, t: t.pop("gain"), "another model: only this one has 'gain'"),
     ],
 )
@@ -118,6 +119,13 @@ def test_a_file_for_another_model_is_refused(path):
         load(Net(), path)
     with pytest.raises(FileNotFoundError):
         load(Net(), path.with_name("missing"))
+
+
+def test_a_tensor_that_no_file_can_hold_is_named(path):
+    model = skeleton()
+    model.norm.extra = torch.ones(2, device="meta")
+    with pytest.raises(ValueError, match=r"'norm\.extra' is on the meta device"):
+        load(model, path)
 
 
 def test_a_failed_save_keeps_the_earlier_file(path):

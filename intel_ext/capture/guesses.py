@@ -90,7 +90,7 @@ def known_length(node: Node) -> int | None:
 
 
 def has_no_effect(node: Node) -> bool:
-    if node.op in ("placeholder", "get_attr") or is_about_shapes(node):
+    if node.op in ("placeholder", "get_attr") or "is_pure" in node.meta or is_about_shapes(node):
         return True
     if node.target is F.scaled_dot_product_attention:
         return len(node.args) < 5 and not node.kwargs.get("dropout_p")

@@ -45,12 +45,12 @@ _NATIVE_OPS = (
 )
 
 
-# Functions of ours that are recorded as torch's ops are. Each returns a new tensor, of this rank if
-# that is known.
+# Functions of ours that are recorded as torch's ops are. Each has no effect but to return a new
+# tensor, of this rank if that is known.
 RECORDED: dict[Callable[..., Any], int | None] = {quantized_layer: None}
-# By the code of a wrapper that changes nothing: takes the wrapper and its positional arguments, and
-# gives the function to trace instead and that one's.
-UNWRAPPERS: dict[CodeType, Callable[..., tuple[Any, ...]]] = {}
+# By a function's code: takes it, its arguments and its keywords, and may give an equal function to
+# trace instead, with that one's arguments.
+UNWRAPPERS: dict[CodeType, Callable[[Any, Any, Any], tuple[Any, Any] | None]] = {}
 
 
 def name_of(value: object) -> str:

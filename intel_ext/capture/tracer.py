@@ -153,7 +153,7 @@ class Tracer:
         op = "call_method" if isinstance(target, str) else "call_function"
         node = self._node(op, target, args, kwargs)
         if target in library.RECORDED:
-            node.meta["rank"] = library.RECORDED[target]
+            node.meta.update(rank=library.RECORDED[target], is_pure=True)
             return Value(self, node, torch.Tensor, False)
         return Value(self, node, _result_type(node, args), may_be_none)
 
@@ -186,8 +186,8 @@ class Tracer:
     def run_function(self, function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
         code = function.__code__
         self.guard_definition(function)
-        if unwrap := library.UNWRAPPERS.get(code):
-            return self.run_function(*unwrap(function, *args), **kwargs)
+        if (unwrap := library.UNWRAPPERS.get(code)) and (equal := unwrap(function, args, kwargs)):
+            return self.run_function(equal[0], *equal[1], **kwargs)
         scan = bytecode.scan(code)
         if scan.refusal:
             raise Decline(scan.refusal)

@@ -1,9 +1,9 @@
 """Keeps a result in bytes where only static int8 layers read it, directly or through max pooling.
 
-Its maker rounds it to the input grid of the first of them, and all read it by that grid.
+Its maker rounds it to the input grid of one of them, and all read it by that grid.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
@@ -20,23 +20,40 @@ def _static_tensors(node: Node) -> Tensors | None:
     return weight and Tensors(*weight)
 
 
-def _readers(value: Node) -> list[tuple[Node, str]] | None:
-    """Each layer that reads the value, with the operand; or None if something needs floats."""
-    found: list[tuple[Node, str]] = []
+class _Reader(NamedTuple):
+    layer: Node
+    operand: str
+    pools: tuple[Node, ...]  # on the way to it
+
+
+def _readers(value: Node, pools: tuple[Node, ...] = ()) -> list[_Reader] | None:
+    """None if something needs floats."""
+    found: list[_Reader] = []
     for user in value.users:
         call = describe(user)
         if tensors := _static_tensors(user):
             places = [name for name, arg in zip(OPERANDS, user.args, strict=True) if arg is value]
             if not set(places) <= set(_GRID_OF) or ("input" in places and tensors.smoothing):
                 return None
-            found += [(user, place) for place in places]
+            found += [_Reader(user, place, pools) for place in places]
         elif call and call.name == "max_pool2d":
-            if (further := _readers(user)) is None:
+            if (further := _readers(user, (*pools, user))) is None:
                 return None
             found += further
         elif not call or call.kind not in (Kind.RANK, Kind.SHAPE):
             return None
     return found
+
+
+def _common_grid(readers: list[_Reader]) -> Node | None:
+    """A layer behind a pool saw only maxima, so its grid serves only those behind that pool."""
+    for layer, operand, pools in readers:
+        tensors = _static_tensors(layer)
+        covers = all(other.pools[: len(pools)] == pools for other in readers)
+        if tensors and covers and operand == "input" and tensors.input_grid.op == "get_attr":
+            grid: Node = tensors.input_grid
+            return grid
+    return None
 
 
 def _set(node: Node, name: str, grid: Node) -> None:
@@ -48,11 +65,10 @@ def _set(node: Node, name: str, grid: Node) -> None:
 def hand_over_bytes(graph: Graph) -> None:
     for node in list(graph.nodes):
         readers = (_readers(node) if _static_tensors(node) else None) or []
-        takers = [_static_tensors(user) for user, place in readers if place == "input"]
-        if not takers or takers[0] is None or takers[0].input_grid.op != "get_attr":
+        if (common := _common_grid(readers)) is None:
             continue
         with graph.inserting_before(node):
-            grid = graph.node_copy(takers[0].input_grid)
+            grid = graph.node_copy(common)
         _set(node, "out_grid", grid)
-        for user, place in readers:
-            _set(user, _GRID_OF[place], grid)
+        for layer, operand, _ in readers:
+            _set(layer, _GRID_OF[operand], grid)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 
 from .. import _C
+from ..optimize import OUR_HOOKS
 from . import attention, hub_kernels  # noqa: F401  (a pickled model names only this module)
 
 # Room for this many more tokens, or half as many again, makes copying rare and wastes little.
@@ -74,6 +75,13 @@ class GrowingLayer(DynamicLayer):  # type: ignore[misc]
         for tokens in (self.keys, self.values) if len(moved) else ():
             tokens.index_copy_(0, moved, tokens.index_select(0, sources[moved]))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the spare room, which is not initialized."""
+        state = {key: value for key, value in vars(self).items() if key != "_room"}
+        if self._room is not None:
+            state.update(keys=self.keys.clone(), values=self.values.clone())
+        return state
+
     def reset(self) -> None:
         self._room = None
         super().reset()
@@ -96,5 +104,11 @@ def _use_growing_layers(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> 
 
 
 def install(model: nn.Module) -> None:
-    if _use_growing_layers not in model._forward_pre_hooks.values():
-        model.register_forward_pre_hook(_use_growing_layers, with_kwargs=True)
+    # A wrapper, such as PEFT's, has the model inside it generate.
+    for module in model.modules():
+        generates = module is model or hasattr(type(module), "prepare_inputs_for_generation")
+        if generates and _use_growing_layers not in module._forward_pre_hooks.values():
+            module.register_forward_pre_hook(_use_growing_layers, with_kwargs=True)
+
+
+OUR_HOOKS.append(_use_growing_layers)

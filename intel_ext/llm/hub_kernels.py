@@ -16,16 +16,16 @@ from ..capture.library import UNWRAPPERS
 from ..capture.standins import real_of
 
 
-def _plain_function(forward: Any, wrapper: Any, *args: Any) -> tuple[Any, ...]:
-    return inspect.getclosurevars(forward).nonlocals["func"], *args
+def _plain_function(forward: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    return inspect.getclosurevars(forward).nonlocals["func"], args[1:]
 
 
-def _plain_forward(forward: Any, module: Any, *args: Any) -> tuple[Any, ...]:
+def _plain_forward(forward: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     # These reads leave guards, so a later swap takes effect.
-    for wrapper in module._kernel_funcs.values():
+    for wrapper in args[0]._kernel_funcs.values():
         if UNWRAPPERS.get(real_of(wrapper.forward).__code__) is not _plain_function:
             raise Decline("uses a kernel from the hub")
-    return forward.__wrapped__, module, *args
+    return forward.__wrapped__, args
 
 
 def _register() -> None:

@@ -55,11 +55,10 @@ def optimize(
             f"llm.optimize: expected a model of transformers 5, but got {type(model).__name__}; "
             "intel_ext.optimize takes any module"
         )
-    from . import attention, cache  # these import transformers
+    from . import cache  # which imports transformers
 
     if config is not None:
         model, inplace = quantize(model, config, inplace=inplace), True
     model = optimize_module(model, dtype=dtype, inplace=inplace).eval()
-    attention.install(model)
     cache.install(model)
     return model

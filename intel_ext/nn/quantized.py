@@ -40,6 +40,9 @@ class QuantizedModule(nn.Module):
         super().__init__()
         for name in TENSORS:
             self.register_buffer(name, tensors.get(name))
+        # Much code asks a model's first parameter for the device and the dtype.
+        self.anchor = nn.Parameter(self.weight_levels.new_empty(0, dtype=dtype), False)
+        self.factor = 1.0  # of an embedding's rows
         self.weight_shape = weight_shape
         self.group_size = group_size
         self.rounding = rounding
@@ -54,7 +57,14 @@ class QuantizedModule(nn.Module):
         """For code that reads the float layer's. It is computed when its elements are needed."""
         if torch._C._is_tracing() or torch.compiler.is_compiling():
             return self._float_weight()
-        return _LazyWeight(self)
+        shape = self.weight_shape[:: -1 if self.transposed_weight else 1]
+        like = self.anchor.new_empty(shape, device="meta")
+        return _LazyWeight(self._float_weight, like, self.anchor.device, self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            raise _read_only()
+        super().__setattr__(name, value)
 
     @property
     def scheme(self) -> str:
@@ -82,11 +92,12 @@ class QuantizedModule(nn.Module):
 
         def keeping_dtype(tensor: Tensor) -> Tensor:
             moved = fn(tensor)
-            kept = tensor is self.bias or moved.dtype == tensor.dtype
+            kept = tensor is self.bias or tensor is self.anchor or moved.dtype == tensor.dtype
             return moved if kept else tensor.to(moved.device)
 
-        self.dtype = fn(self.weight_levels.new_empty(0, dtype=self.dtype)).dtype
-        return super()._apply(keeping_dtype, recurse)
+        super()._apply(keeping_dtype, recurse)
+        self.dtype = self.anchor.dtype
+        return self
 
 
 class QuantizedLayer(QuantizedModule):
@@ -122,37 +133,46 @@ class QuantizedLayer(QuantizedModule):
 class QuantizedEmbedding(QuantizedModule):
     def forward(self, input: Tensor) -> Tensor:
         rows = self._dequantized(input.reshape(-1))
+        rows = rows if self.factor == 1 else rows * self.factor
         return rows.to(self.dtype).reshape(*input.shape, self.weight_shape[1])
 
 
 class _LazyWeight(Tensor):
-    """Asking for its shape or dtype costs nothing, and a linear layer on it runs quantized."""
+    """A weight, or a view of one. It refuses writes, and its shape and dtype cost nothing."""
 
-    _owner: QuantizedModule
+    _compute: Callable[[], Tensor]
+    _owner: QuantizedModule | None  # unless it is a view
 
     @staticmethod
-    def __new__(cls: Any, owner: QuantizedModule) -> "_LazyWeight":
-        shape = owner.weight_shape[:: -1 if owner.transposed_weight else 1]
+    def __new__(
+        cls: Any,
+        compute: Callable[[], Tensor],
+        like: Tensor,
+        device: torch.device,
+        owner: QuantizedModule | None = None,
+    ) -> "_LazyWeight":
         self: _LazyWeight = Tensor._make_wrapper_subclass(
-            cls, shape, dtype=owner.dtype, device=owner.weight_levels.device
+            cls, like.shape, like.stride(), dtype=like.dtype, device=device
         )
-        self._owner = owner
+        self._compute, self._owner = compute, owner
         return self
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return repr(self._owner._float_weight())
+        return repr(self._compute())
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear and not kwargs and type(args[1]) is cls:
-            owner, bias = args[1]._owner, args[2] if len(args) > 2 else None
-            is_layer = isinstance(owner, QuantizedLayer) and not owner.transposed_weight
-            if is_layer and bias is owner.bias:
+            owner: Any = args[1]._owner
+            bias = args[2] if len(args) > 2 else None
+            # A static layer's grid was not made for this input.
+            fits = isinstance(owner, QuantizedLayer) and owner.rounding != "static"
+            if fits and not owner.transposed_weight and bias is owner.bias:
                 return owner.forward(args[0])
-        if func is Tensor.__setitem__ and type(args[0]) is cls:
+        if func in (Tensor.__setitem__, Tensor.data.__set__) and type(args[0]) is cls:  # type: ignore[attr-defined]
             raise _read_only()
         if getattr(func, "__name__", "") in ("numpy", "tolist", "__array__", "__reduce_ex__"):
-            args = tree_map_only(cls, lambda lazy: lazy._owner._float_weight(), args)
+            args = tree_map_only(cls, lambda lazy: lazy._compute(), args)
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs or {})
 
@@ -163,9 +183,12 @@ class _LazyWeight(Tensor):
         if func._schema.is_mutable and type(args[0]) is cls:
             raise _read_only()
         if func is torch.ops.aten.detach.default:  # also `.data`
-            return cls(args[0]._owner)
-        args, kwargs = tree_map_only(cls, lambda lazy: lazy._owner._float_weight(), (args, kwargs))
-        return func(*args, **kwargs or {})
+            return cls(args[0]._compute, args[0], args[0].device, args[0]._owner)
+        args, kwargs = tree_map_only(cls, lambda lazy: lazy._compute(), (args, kwargs))
+        result = func(*args, **kwargs or {})
+        if func.is_view and not func.has_kernel_for_dispatch_key("CompositeImplicitAutograd"):
+            return tree_map_only(Tensor, lambda view: cls(lambda: view, view, view.device), result)
+        return result
 
 
 def _read_only() -> RuntimeError:

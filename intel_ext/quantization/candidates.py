@@ -16,6 +16,7 @@ _FEWEST_GROUP_INPUTS = 16
 _FEWEST_EMBEDDINGS = 4096
 _PRODUCTS = {"addmm", "mm"}
 _BESIDE_A_PRODUCT = {"view", "_unsafe_view", "t", "transpose", "permute", "add", "detach"}
+_OF_AN_EMBEDDING = {"embedding", "mul", "_to_copy", "detach"}
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Candidate:
     name: str
     module: Any
     transposed: bool = False  # its weight is [inputs, outputs]
+    factor: float = 1.0  # that an embedding multiplies its rows by
 
     @property
     def weight(self) -> Tensor:
@@ -84,17 +86,41 @@ def _is_affine(module: Any, weight: Tensor) -> bool:
         return False
 
 
+def _embedding_factor(module: Any) -> float | None:
+    """If its own `forward` only looks rows up and multiplies them by one number, that number."""
+    weight = module.weight
+    probe = torch.linspace(0, len(weight) - 1, 6, device=weight.device).long().view(2, 3)
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            with _OpNames() as ops:
+                actual = module.forward(probe)
+            expected = weight[probe]
+        factor = float(actual.double().norm() / expected.double().norm())
+        allowed = 4 * torch.finfo(weight.dtype).eps * actual.abs().max()
+        is_plain = ops.names.count("embedding") == 1 and set(ops.names) <= _OF_AN_EMBEDDING
+        near = (
+            actual.shape == expected.shape and (actual - expected * factor).abs().max() <= allowed
+        )
+        return factor if is_plain and near else None
+    except Exception:  # it takes something else
+        return None
+
+
 def _candidate(name: str, module: nn.Module, config: Config) -> Candidate | None:
     weight = module._parameters.get("weight")
     if type(weight) is not nn.Parameter or not weight.is_floating_point() or not weight.numel():
         return None
-    own = {key for key, t in (module._parameters | module._buffers).items() if t is not None}
-    if module._modules or own - {"weight", "bias"} or "forward" in vars(module):
+    if module._modules or "forward" in vars(module):
         return None
     forward = type(module).forward
     if isinstance(module, nn.Embedding):
-        plain = forward is nn.Embedding.forward and module.max_norm is None
-        return Candidate(name, module) if plain and isinstance(config, WeightOnly) else None
+        if not isinstance(config, WeightOnly) or module.max_norm is not None:
+            return None
+        factor = 1.0 if forward is nn.Embedding.forward else _embedding_factor(module)
+        return None if factor is None else Candidate(name, module, factor=factor)
+    own = {key for key, t in (module._parameters | module._buffers).items() if t is not None}
+    if own - {"weight", "bias"}:
+        return None
     if isinstance(module, nn.Conv1d | nn.Conv2d):
         stock = nn.Conv1d if isinstance(module, nn.Conv1d) else nn.Conv2d
         plain = forward is stock.forward and type(module)._conv_forward is stock._conv_forward

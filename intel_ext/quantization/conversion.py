@@ -1,5 +1,7 @@
 """`quantize`: arguments, the order of steps, and putting the new layers into the model."""
 
+import copy
+import warnings
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -8,7 +10,7 @@ from torch import nn
 
 from ..capture import runner
 from ..capture.standins import is_constant
-from ..copying import copy_model
+from ..copying import copy_model, rebind_functions
 from ..fusion import Options
 from ..nn.quantized import QuantizedEmbedding, QuantizedLayer, QuantizedModule
 from ..optimize import apply_options, check_model
@@ -61,7 +63,7 @@ def convert_layers(
     inplace: bool,
 ) -> Model:
     """With `inputs`, only the layers that it names."""
-    tables = {id(c.weight) for c in candidates if c.is_embedding}
+    tables = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
     shared: dict[Any, RoundedWeight] = {}  # so that tied weights stay tied
     layers = {}
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
@@ -69,7 +71,20 @@ def convert_layers(
             if inputs is None or c.name in inputs:
                 is_table = id(c.module.weight) in tables
                 layers[c.module] = _layer(c, config, inputs and inputs[c.name], is_table, shared)
+    if isinstance(config, WeightOnly) and not config.skip:
+        _warn_of_floats(model, layers)
     return assemble(model, layers, None if inplace else {})
+
+
+def _warn_of_floats(model: nn.Module, layers: dict[nn.Module, QuantizedModule]) -> None:
+    taken = {id(old.weight) for old in layers}
+    left = {name: p.numel() for name, p in model.named_parameters() if id(p) not in taken}
+    if (share := sum(left.values()) / sum(p.numel() for p in model.parameters())) > 0.5:
+        warnings.warn(
+            f"quantize: {share:.0%} of the parameters stay in floats, since they are in no linear "
+            f"layer. The largest is {max(left, key=left.__getitem__)!r}",
+            stacklevel=4,
+        )
 
 
 def _layer(
@@ -108,6 +123,7 @@ def _layer(
     cls = QuantizedEmbedding if candidate.is_embedding else QuantizedLayer
     settings = tuple(weight.shape), group_size, rounding, weight.dtype, rounded.error
     layer = cls(tensors, *settings, window, candidate.transposed)
+    layer.factor = candidate.factor
     if input:
         # Rounding shifts each output's mean, which the bias takes back (Nagel et al., 2019).
         missed = (weight - layer._dequantized()).reshape(
@@ -122,21 +138,24 @@ def assemble(
     model: Model, layers: dict[nn.Module, QuantizedModule], memo: dict[int, Any] | None
 ) -> Model:
     """Puts each layer in place of its key. With a `memo` for `deepcopy`, it does so in a copy."""
-    for old, new in layers.items():
-        for name, value in vars(old).items():
-            if name.endswith(("_hooks", "_with_kwargs", "_always_called")):
-                vars(new)[name] = value.copy()
-            elif not name.startswith("_") and is_constant(value) and not hasattr(new, name):
-                setattr(new, name, value)  # `in_features`, say
     found = runner.runner_of(model)
-    if model in layers:
+    if memo is not None:
+        memo |= {id(old): new for old, new in layers.items()}
+        model = copy_model(model, memo)
+    elif model in layers:
         model = layers[model]  # type: ignore[assignment]
-    elif memo is not None:
-        model = copy_model(model, memo | {id(old): new for old, new in layers.items()})
     else:
         for parent in list(model.modules()):
             for name, child in parent._modules.items():
                 if child in layers:
                     parent._modules[name] = layers[child]
+    for old, new in layers.items():
+        for name, value in vars(old).items():
+            if name.endswith(("_hooks", "_with_kwargs", "_always_called")):
+                vars(new)[name] = value if memo is None else copy.deepcopy(value, memo)
+            elif not name.startswith("_") and is_constant(value) and not hasattr(new, name):
+                setattr(new, name, value)  # `in_features`, say
+    if memo is not None:
+        rebind_functions(model, memo)
     apply_options(model.eval(), found.options if found else Options())
     return model

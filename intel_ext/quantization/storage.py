@@ -38,6 +38,7 @@ def _record(layer: QuantizedModule) -> dict[str, Any]:
         "error": layer.weight_error,
         "window": layer.window,
         "transposed": layer.transposed_weight,
+        "factor": layer.factor,
     }
 
 
@@ -53,7 +54,10 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     first_names: dict[int, str] = {}
     ties = {}
     storages = set()
+    anchors = {id(m.anchor) for m in model.modules() if isinstance(m, QuantizedModule)}
     for name, tensor in _named_tensors(model).items():
+        if id(tensor) in anchors:
+            continue
         if (first := first_names.setdefault(id(tensor), name)) != name:
             ties[name] = first
             continue
@@ -62,7 +66,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         tensors[name] = (tensor.clone() if storage in storages else tensor).detach().contiguous()
         storages.add(storage)
 
-    path = Path(path)
+    path = Path(path).resolve()
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     header = {"version": _VERSION, "layers": layers, "ties": ties}
     try:
@@ -109,6 +113,13 @@ def _layer(name: str, record: Any, tensors: dict[str, Tensor]) -> QuantizedModul
     window = tuple(tuple(part) if isinstance(part, list) else part for part in record["window"])
     settings = shape, record["group_size"], record["rounding"], dtype, float(record["error"])
     layer = cls(own, *settings, window, bool(record["transposed"]))
+    layer.factor = float(record["factor"])
+    if not all(t.isfinite().all() for t in own.values() if t is not None and t.is_floating_point()):
+        raise ValueError("a value is not finite")
+    if layer.input_grid is not None:
+        scale, zero = layer.input_grid.tolist()
+        if scale <= 0 or zero not in range(256):
+            raise ValueError("its input_grid is out of range")
 
     # On the meta device, the op makes its checks and computes nothing.
     hollow = cls(
@@ -135,6 +146,16 @@ def _difference(old: Any, new: QuantizedModule) -> str | None:
         return "differs in having a bias"
     window = old.window if isinstance(old, QuantizedModule) else window_of(old)
     return "has another stride, padding, dilation or groups" if window != new.window else None
+
+
+def _check_attributes(modules: dict[str, nn.Module]) -> None:
+    for prefix, module in modules.items():
+        for name, value in vars(module).items():
+            if isinstance(value, Tensor) and value.is_meta:
+                raise ValueError(
+                    f"load: {f'{prefix}.{name}'.lstrip('.')!r} is on the meta device, and no file "
+                    "holds it, since it is neither a parameter nor a buffer"
+                )
 
 
 def load(model: Model, path: str | os.PathLike[str]) -> Model:
@@ -171,6 +192,7 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
         wanted, stored = left_in_floats(_named_tensors(model)), left_in_floats(tensors)
         for name in sorted(wanted.keys() ^ stored.keys()):
             raise for_another_model(f"only {'this one' if name in wanted else 'it'} has {name!r}")
+        _check_attributes(modules)
         memo: dict[int, Any] = {}
         made: dict[int, Tensor] = {}
         for name, old in wanted.items():
