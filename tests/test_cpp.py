@@ -144,6 +144,7 @@ def libtorch_folder(folder):
     return folder
 
 
+@pytest.mark.full
 def test_it_builds_and_installs_into_a_libtorch_folder(files, tmp_path):
     libtorch = libtorch_folder(tmp_path / "lib torch")
     configure(ROOT, tmp_path / "library", libtorch)

@@ -10,6 +10,7 @@ from reference import assert_close
 
 import intel_ext
 from intel_ext import llm
+from intel_ext.llm.cache import GrowingLayer
 from intel_ext.quantization import Dynamic, Static, WeightOnly
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -84,6 +85,18 @@ def test_greedy_text_with_padding_is_stocks(kind):
 def test_every_way_to_generate_is_stocks(kind, settings):
     model = build(kind)
     assert_same_text(generate(llm.optimize(model), **settings), generate(model, **settings))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_the_cache_holds_what_stocks_does(dtype):
+    ours, stock = GrowingLayer(), transformers.DynamicLayer()
+    for count in (3, 1, 1, 70, 2, 0, 1):
+        keys, values = torch.randn(2, count, 3, 10).to(dtype), torch.randn(2, 3, 5, count).to(dtype)
+        held = [layer.update(keys.transpose(1, 2), values.mT) for layer in (ours, stock)]
+        assert all(map(torch.equal, *held))
+        for layer in (ours, stock):
+            layer.reorder_cache(torch.tensor([1, count % 2]))
+    assert len(pickle.dumps(ours)) < 1.1 * len(pickle.dumps(stock))
 
 
 def test_a_streamer_gets_each_token():

@@ -2,10 +2,14 @@
 
 #include <ATen/ExpandUtils.h>
 #include <ATen/autocast_mode.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+
+#include <cstring>
 
 #include "cpu/language.h"
 #include "cpu/table.h"
 #include "overrides/kernels.h"
+#include "overrides/overrides.h"
 
 namespace intel_ext::overrides {
 namespace {
@@ -58,6 +62,30 @@ OptionalTensor rotary(const at::Tensor& input, const at::Tensor& cosines, const 
        input.size(1), input.size(2), input.size(3)},
       ops::threads());
   return out;
+}
+
+OptionalTensor attend(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                      bool causal, double scale) {
+  if (!is_live(kStockOps) || !may_skip_stock({&query, &key, &value}) || query.dim() != 4) return {};
+  const auto results = attention(query, key, value, 0, causal && query.size(2) > 1, {}, scale);
+  if (!results) return {};
+  const at::AutoDispatchBelowADInplaceOrView not_a_view;
+  return std::get<0>(*results).transpose(1, 2).contiguous();
+}
+
+bool copy_tokens(const at::Tensor& room, int64_t first, const at::Tensor& tokens) {
+  if (!may_skip_stock({&room, &tokens}) || !room.is_contiguous()) return false;
+  const int64_t size = room.element_size(), bytes = room.size(3) * size;
+  char* to = static_cast<char*>(room.mutable_data_ptr());
+  const char* from = static_cast<const char*>(tokens.const_data_ptr());
+  const auto sizes = tokens.sizes(), strides = tokens.strides();
+  for (int64_t head = 0; head < sizes[0] * sizes[1]; ++head) {
+    const int64_t start = head / sizes[1] * strides[0] + head % sizes[1] * strides[1];
+    for (int64_t i = 0; i < sizes[2]; ++i)
+      std::memcpy(to + (head * room.size(2) + first + i) * bytes,
+                  from + (start + i * strides[2]) * size, bytes);
+  }
+  return true;
 }
 
 }  // namespace intel_ext::overrides

@@ -2,6 +2,8 @@
 
 #include "overrides/language.h"
 
+#include <ATen/core/LegacyTypeDispatch.h>
+
 #include "overrides/overrides.h"
 #include "python/bindings.h"
 
@@ -30,6 +32,15 @@ ops::OptionalTensor rotary(py::handle input, py::handle cosines, py::handle sine
   return overrides::rotary(x, c, s);
 }
 
+ops::OptionalTensor attend(py::handle query, py::handle key, py::handle value, bool causal,
+                           py::handle scale) {
+  if (!are_plain(query, key, value) || !PyFloat_CheckExact(scale.ptr())) return {};
+  const at::Tensor q = tensor_of(query), k = tensor_of(key), v = tensor_of(value);
+  const double factor = PyFloat_AS_DOUBLE(scale.ptr());
+  const py::gil_scoped_release release;
+  return overrides::attend(q, k, v, causal, factor);
+}
+
 // Writes `tokens` into `room` after its first `length`, and returns all of them. Returns nothing
 // unless they are of its kind and it has room for them.
 ops::OptionalTensor append_tokens(const at::Tensor& room, int64_t length, py::handle object) {
@@ -41,8 +52,11 @@ ops::OptionalTensor append_tokens(const at::Tensor& room, int64_t length, py::ha
       length + tokens.size(2) > room.size(2)) {
     return {};
   }
-  room.narrow(2, length, tokens.size(2)).copy_(tokens);
-  return room.narrow(2, 0, length + tokens.size(2));
+  const at::AutoDispatchBelowADInplaceOrView below;
+  if (!overrides::copy_tokens(room, length, tokens))
+    room.narrow(2, length, tokens.size(2)).copy_(tokens);
+  return room.as_strided({room.size(0), room.size(1), length + tokens.size(2), room.size(3)},
+                         room.strides());
 }
 
 }  // namespace
@@ -50,6 +64,7 @@ ops::OptionalTensor append_tokens(const at::Tensor& room, int64_t length, py::ha
 void bind_language(py::module_& module) {
   module.def("rms_norm", rms_norm);
   module.def("rotary", rotary);
+  module.def("attend", attend);
   module.def("append_tokens", append_tokens);
   module.def("overrides_are_live", [] { return overrides::is_live(overrides::kStockOps); });
 }

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from .. import _C
 from ..capture.library import RECORDED, UNWRAPPERS
 
 # Keywords that say nothing about the scores beyond what the mask does.
@@ -19,6 +20,8 @@ _IDLE = ("position_ids", "cache_position", "use_cache", "sliding_window")
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: Any
 ) -> Tensor:
+    if mask is None and (result := _C.attend(query, key, value, causal, scale)) is not None:
+        return result
     causal = causal and mask is None and bool(query.shape[2] > 1)
     shared = bool(query.shape[1] != key.shape[1])
     result = F.scaled_dot_product_attention(

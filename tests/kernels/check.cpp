@@ -1,4 +1,4 @@
-// Compares convolutions, linear layers and products of seeded random shapes with plain loops, on
+// Compares float and quantized layers and products of seeded random shapes with plain loops, on
 // every target that this machine runs.
 
 #include <algorithm>
@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "cpu/isa.h"
+#include "cpu/quantized.h"
 #include "cpu/table.h"
 
 using namespace intel_ext::cpu;
@@ -92,6 +93,87 @@ bool check_products(const Kernels& k, Dtype dtype) {
          (!is_linear || agrees(k, rows, columns, linear, sum));
 }
 
+// `level(output, input)` in the stored form.
+std::vector<uint8_t> in_panels(int64_t groups, int64_t outputs, int64_t inputs, int bits,
+                               const std::function<int(int64_t, int64_t)>& level) {
+  const int64_t panels = (outputs + 15) / 16, quads = (inputs + 31) / 32 * bits;
+  std::vector<uint8_t> bytes(groups * panels * quads * 64);
+  for (int64_t o = 0; o < groups * outputs; ++o) {
+    const int64_t panel = o / outputs * panels + o % outputs / 16;
+    for (int64_t i = 0; i < inputs; ++i) {
+      bytes[(panel * quads + i / 4 * bits / 8) * 64 + o % outputs % 16 * 4 + i % 4] |=
+          level(o, i) * (bits == 4 && i / 4 % 2 ? 16 : 1);
+    }
+  }
+  return bytes;
+}
+
+bool check_weight_only(const Kernels& k, Dtype dtype) {
+  const int64_t rows = pick(1, pick(0, 1) ? 3 : 70), inputs = pick(1, 300), outputs = pick(1, 70);
+  const int bits = pick(0, 1) ? 4 : 8;
+  // Each block starts with the largest level, and so rounding changes nothing.
+  if (bits == 8) dtype = Dtype::f32;
+  Operand input(k, rows * inputs, dtype);
+  for (int64_t i = 0; i < rows * inputs; ++i) {
+    if (i % inputs % kBlockInputs == 0) input.values[i] = bits == 4 ? 127 / 16.f : 32767 / 4096.f;
+  }
+  k.convert(input.bytes.data(), dtype, input.values.data(), Dtype::f32, rows * inputs, dtype);
+  std::vector<int> levels(outputs * inputs);
+  for (int& level : levels) level = bits == 4 ? pick(0, 15) : pick(-128, 127);
+  const auto weight = in_panels(1, outputs, inputs, bits,
+                                [&](int64_t o, int64_t i) { return levels[o * inputs + i]; });
+  const int64_t size = 32 * pick(1, 3), groups = (inputs + size - 1) / size;
+  const Operand scales(k, (outputs + 15) / 16 * groups * 16, Dtype::bf16);
+  std::vector<uint8_t> zeros(scales.values.size());
+  for (uint8_t& zero : zeros) zero = bits == 4 ? pick(0, 15) : 0;
+
+  const auto sum = [&](int64_t row, int64_t o) {
+    double total = 0;
+    for (int64_t i = 0; i < inputs; ++i) {
+      const int64_t group = (o / 16 * groups + i / size) * 16 + o % 16;
+      total += double(input.values[row * inputs + i]) * (levels[o * inputs + i] - zeros[group]) *
+               scales.values[group];
+    }
+    return total;
+  };
+  const WeightOnlyLinear l = {{input.bytes.data(), dtype, inputs},
+                              rows,
+                              inputs,
+                              outputs,
+                              weight.data(),
+                              bits,
+                              reinterpret_cast<const uint16_t*>(scales.bytes.data()),
+                              zeros.data(),
+                              size,
+                              pick(0, 3) > 0};
+  return agrees(
+      k, rows, outputs, [&](const Epilogue& e) { k.weight_only_linear(l, e, kThreads); }, sum);
+}
+
+// The float convolution `c`, on bytes.
+void run_on_bytes(const Kernels& k, const Convolution& c, const Operand& input,
+                  const Operand& weight, const Epilogue& e) {
+  const Filter& f = c.filter;
+  const int64_t count = input.values.size(), channels = f.groups * f.outputs;
+  const Grid grid = {1 / 16.f, float(pick(16, 239))};
+  std::vector<uint8_t> bytes(count);
+  k.round_to_bytes(
+      {{c.input, c.input_dtype, 0}, 1, count, nullptr, bytes.data(), 0, &grid, nullptr}, kThreads);
+  const int steps = pick(0, 1) ? 16 : 112;  // with headroom, or without
+  const auto levels =
+      in_panels(f.groups, f.outputs, f.taps * f.inputs, 8, [&](int64_t o, int64_t i) {
+        return int(weight.values[(o * f.inputs + i % f.inputs) * f.taps + i / f.inputs] * steps);
+      });
+  const IntegerWeight w = {reinterpret_cast<const int8_t*>(levels.data()), f.groups, f.outputs,
+                           f.taps * f.inputs};
+  std::vector<Survey> survey(1 + channels);
+  k.survey(w, survey.data());
+  const std::vector<float> scales(channels, 1.f / steps);
+  k.integer_convolution({bytes.data(), c.batch, c.batch_stride, c.height, c.width, w, survey.data(),
+                         scales.data(), &grid, false, nullptr, nullptr},
+                        e, kThreads);
+}
+
 Axis random_axis(bool is_winograds, int64_t input_stride) {
   Axis a = {0, pick(1, 12), pick(1, 5), pick(1, 2), pick(0, 2), pick(1, 2), input_stride};
   if (is_winograds) a = {0, pick(8, 14), 3, 1, 1, 1, input_stride};
@@ -133,22 +215,25 @@ bool check_convolution(const Kernels& k, Dtype dtype) {
   };
   const Convolution c = {input.bytes.data(), dtype, batch, image, height, width, f,
                          packed.data(),      true};
-  return agrees(
-      k, batch * height.output * width.output, f.groups * f.outputs,
-      [&](const Epilogue& e) { k.convolution(c, e, kThreads); }, sum);
+  const bool on_bytes = pick(0, 2) == 0;
+  const auto run = [&](const Epilogue& e) {
+    on_bytes ? run_on_bytes(k, c, input, weight, e) : k.convolution(c, e, kThreads);
+  };
+  return agrees(k, batch * height.output * width.output, f.groups * f.outputs, run, sum);
 }
 
 }  // namespace
 
 int main(int count, char** arguments) {
-  const int seeds = count > 1 ? std::atoi(arguments[1]) : 150;
+  const int seeds = count > 1 ? std::atoi(arguments[1]) : 200;
   int failures = 0;
   for (const Target& target : targets()) {
     if (!target.supported) continue;
     for (int seed = 0; seed < seeds; ++seed) {
       generator.seed(seed);
       const auto dtype = static_cast<Dtype>(seed % 3);
-      if (check_products(*target.kernels, dtype) && check_convolution(*target.kernels, dtype))
+      const Kernels& k = *target.kernels;
+      if (check_products(k, dtype) && check_convolution(k, dtype) && check_weight_only(k, dtype))
         continue;
       std::printf("%s is wrong for seed %d\n", target.name, seed);
       ++failures;

@@ -71,6 +71,7 @@ struct Panel {
     scales = l.scales + first_group;
     zeros = l.zeros ? l.zeros + first_group : nullptr;
     ahead = min(kAheadBytes, (ceil_div(l.outputs, kPanelOutputs) - 1 - index) * bytes);
+    groups_ahead = ahead * 8 / l.bits / l.group_size;
   }
 
   int64_t blocks;
@@ -78,7 +79,8 @@ struct Panel {
   const uint8_t* levels;
   const uint16_t* scales;
   const uint8_t* zeros;
-  int64_t ahead;
+  int64_t ahead;         // bytes of levels
+  int64_t groups_ahead;  // the same distance, in scales
 };
 
 // The sums of products of one block. Each step takes the low or the high halves of a vector's bytes
@@ -124,6 +126,8 @@ void multiply_rounded(const Panel& shared, const RoundedBlock<kBits>* input, int
       INTEL_EXT_UNROLL
       for (int at = 0; at < kBlockBytes; at += kCacheLine)
         __builtin_prefetch(levels + p.ahead + at);
+      __builtin_prefetch(p.scales + p.groups_ahead + group);
+      if (kBits == 4) __builtin_prefetch(p.zeros + p.groups_ahead + group);
       Ints dots[kRows][kPanelVectors];
       block_products<kBits, kVnni>(dots, levels, input + block, p.blocks);
       INTEL_EXT_UNROLL
