@@ -103,11 +103,11 @@ def test_a_quantized_archive_gives_pythons_answers(programs, files, tmp_path):
     with torch.no_grad():
         small = intel_ext.quantize(model, intel_ext.quantization.Static(), [x])
         torch.jit.freeze(torch.jit.trace(small, x)).save(tmp_path / "int8.pt")
-        logits = small(x)[0]
+        logits = small(x)[0].tolist()
     lines = call(programs / "classify", tmp_path / "int8.pt", files[0] / "cat.ppm").stdout
     _, best, _, value = lines.splitlines()[0].split()
     # The program resizes the picture itself, so a few roundings fall the other way.
-    assert [float(value), logits[int(best)]] == pytest.approx([logits.max()] * 2, rel=0.02)
+    assert [float(value), logits[int(best)]] == pytest.approx([max(logits)] * 2, rel=0.02)
 
 
 def test_bad_files_are_named(programs, files, tmp_path):

@@ -3,7 +3,6 @@
 #include <ATen/EmptyTensor.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/strides.h>
-#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 
@@ -11,6 +10,7 @@
 #include <mutex>
 
 #include "cpu/runtime.h"
+#include "ops/singleton.h"
 #include "ops/steps.h"
 
 namespace intel_ext::ops {
@@ -35,20 +35,14 @@ void advise(const void* start, size_t bytes, int advice) {
 
 class Arena {
  public:
-  // Never destroyed, since results may be freed after static destructors have run.
-  static Arena& get() {
-    static Arena* instance = [] {
-      const auto unlock = [] { get().mutex_.unlock(); };
-      pthread_atfork([] { get().mutex_.lock(); }, unlock, unlock);
-      return new Arena;
-    }();
-    return *instance;
-  }
+  std::mutex mutex;
+
+  static Arena& get() { return singleton<Arena>(); }
 
   // Null if there is no room.
   void* take(size_t bytes) {
     bytes = (bytes + cpu::kCacheLine - 1) / cpu::kCacheLine * cpu::kCacheLine;
-    const std::lock_guard lock(mutex_);
+    const std::lock_guard lock(mutex);
     const auto gap = std::ranges::find_if(gaps_, [&](const auto& g) { return g.second >= bytes; });
     if (gap == gaps_.end()) return nullptr;
     const auto [start, size] = *gap;
@@ -67,7 +61,7 @@ class Arena {
   }
 
   void give_back(void* start) {
-    const std::lock_guard lock(mutex_);
+    const std::lock_guard lock(mutex);
     const auto join_next = [&](auto gap) {
       const auto next = std::next(gap);
       if (next == gaps_.end() || gap->first + gap->second != next->first) return;
@@ -84,12 +78,14 @@ class Arena {
   }
 
   void trim() {
-    const std::lock_guard lock(mutex_);
+    const std::lock_guard lock(mutex);
     for (const auto& [start, size] : gaps_) advise(start, size, MADV_DONTNEED);
     allowed_ = kUsualBytes;
   }
 
  private:
+  friend Arena& singleton<Arena>();
+
   Arena() {
     // Under a limit on address space, even pages that are never used count.
     rlimit limit;
@@ -103,7 +99,6 @@ class Arena {
     gaps_.emplace(first_ = static_cast<char*>(range), bytes_ = bytes);
   }
 
-  std::mutex mutex_;
   char* first_ = nullptr;
   size_t bytes_ = 0;
   size_t allowed_ = kUsualBytes;

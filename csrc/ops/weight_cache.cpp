@@ -1,13 +1,13 @@
 #include "ops/weight_cache.h"
 
 #include <ATen/DimVector.h>
-#include <pthread.h>
 #include <torch/headeronly/version.h>
 
 #include <mutex>
 #include <unordered_map>
 #include <vector>
 
+#include "ops/singleton.h"
 #include "ops/steps.h"
 
 namespace intel_ext::ops {
@@ -48,15 +48,7 @@ struct Cache {
   uint64_t epochs = 0;
 };
 
-// Never destroyed, since weights may be freed after static destructors have run.
-Cache& cache() {
-  static Cache* instance = [] {
-    const auto unlock = [] { cache().mutex.unlock(); };
-    pthread_atfork([] { cache().mutex.lock(); }, unlock, unlock);
-    return new Cache;
-  }();
-  return *instance;
-}
+Cache& cache() { return singleton<Cache>(); }
 
 // Stands in for a watched allocation's deleter.
 void free_watched(void* data) {

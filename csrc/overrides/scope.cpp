@@ -3,7 +3,6 @@
 
 #include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
-#include <pthread.h>
 #include <torch/csrc/autograd/function.h>
 
 #include <atomic>
@@ -11,6 +10,7 @@
 #include <mutex>
 
 #include "ops/memory.h"
+#include "ops/singleton.h"
 #include "overrides/overrides.h"
 
 namespace intel_ext::overrides {
@@ -35,14 +35,7 @@ struct History {
   std::deque<Nodes> calls;  // latest first
 };
 
-History& history() {
-  static History* instance = [] {
-    const auto unlock = [] { history().mutex.unlock(); };
-    pthread_atfork([] { history().mutex.lock(); }, unlock, unlock);
-    return new History;
-  }();
-  return *instance;
-}
+History& history() { return ops::singleton<History>(); }
 
 void remember(const Nodes& nodes) {
   const std::lock_guard lock(history().mutex);

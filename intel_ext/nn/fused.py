@@ -142,6 +142,8 @@ class FusedLayer(nn.Module):
             activation=name,
             activation_args=tuple(getattr(activation, a) for a in attributes),
             after_op=self.after_op,
+            resets_strides=norm is not None
+            or not (name in ("none", "hardtanh", "prelu") or getattr(activation, "inplace", False)),
         )
         call = FusedCall(
             geometry, tail, Policy(self.dtype), lambda y, *t: self._stock_tail(y, t[4], t[6])

@@ -114,4 +114,14 @@ INTEL_EXT_INLINE Vec activate(Vec x, Vec alpha, Vec beta) {
   }
 }
 
+// Calls `body.operator()<kKind>()` with `kind` as a compile-time constant.
+template <int kIndex = 0, class Body>
+void with_activation(Activation kind, const Body& body) {
+  constexpr auto kKind = static_cast<Activation>(kIndex);
+  if constexpr (kKind != Activation::softsign) {
+    if (kind != kKind) return with_activation<kIndex + 1>(kind, body);
+  }
+  body.template operator()<kKind>();
+}
+
 }  // namespace intel_ext::cpu::INTEL_EXT_TARGET

@@ -37,23 +37,19 @@ void finish(const Epilogue& shared, const float* sums, int64_t stride, const Reg
   }
 }
 
-template <int kIndex = 0>
-Finish select(const Epilogue& e) {
-  constexpr auto kKind = static_cast<Activation>(kIndex);
-  if constexpr (kKind != Activation::softsign) {
-    if (e.activation != kKind) return select<kIndex + 1>(e);
-  }
+}  // namespace
+
+Finish finish_for(const Epilogue& e) {
   Finish chosen = nullptr;
-  with_dtype(e.out.dtype, [&](auto out) {
-    constexpr Dtype kOut = decltype(out)();
-    chosen = e.before.data || e.after.data ? finish<kKind, kOut, true> : finish<kKind, kOut, false>;
+  with_activation(e.activation, [&]<Activation kKind>() {
+    with_dtype(e.out.dtype, [&](auto out) {
+      constexpr Dtype kOut = decltype(out)();
+      chosen =
+          e.before.data || e.after.data ? finish<kKind, kOut, true> : finish<kKind, kOut, false>;
+    });
   });
   return chosen;
 }
-
-}  // namespace
-
-Finish finish_for(const Epilogue& epilogue) { return select(epilogue); }
 
 void epilogue(const Rows& sums, int64_t rows, int64_t columns, const Epilogue& epilogue,
               const Threads& threads) {

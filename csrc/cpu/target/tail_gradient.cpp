@@ -58,15 +58,12 @@ void pass_rows(const TailGradient& shared, int64_t first, int64_t end, float* su
 
 using Pass = void (*)(const TailGradient&, int64_t, int64_t, float*);
 
-template <int kIndex = 0>
 Pass select(const TailGradient& t) {
-  constexpr auto kKind = static_cast<Activation>(kIndex);
-  if constexpr (kKind != Activation::softsign) {
-    if (t.activation != kKind) return select<kIndex + 1>(t);
-  }
   Pass chosen = nullptr;
-  with_dtype(t.shape.dtype,
-             [&](auto dtype) { chosen = pass_rows<kKind, decltype(dtype)::kDtype>; });
+  with_activation(t.activation, [&]<Activation kKind>() {
+    with_dtype(t.shape.dtype,
+               [&](auto dtype) { chosen = pass_rows<kKind, decltype(dtype)::kDtype>; });
+  });
   return chosen;
 }
 
