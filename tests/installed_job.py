@@ -31,3 +31,13 @@ assert (result - expected).abs().max() <= 2e-5 * expected.abs().max()
 called = {event.name for event in profile.events()}
 assert {"intel_ext::convolution", "intel_ext::linear"} <= called, called
 assert sys.modules["intel_ext"].__file__.startswith(sys.prefix)
+
+if sys.argv[1] == "optimize":
+    from intel_ext.quantization import Static, WeightOnly, load, save
+
+    for small in (intel_ext.quantize(model, Static(), x), intel_ext.quantize(model, WeightOnly())):
+        save(small, "small.safetensors")
+        with torch.no_grad():
+            assert (
+                torch.dist(load(model, "small.safetensors")(x), expected) < 0.05 * expected.norm()
+            )

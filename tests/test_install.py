@@ -128,6 +128,7 @@ def test_a_clang_build_is_right_and_uses_torchs_threads(environment, repository,
         "test_ops.py",
         "test_winograd.py",
         "test_attention.py",
+        "test_quantized_kernels.py",
         "test_resources.py::test_kernels_really_use_a_second_thread",
     ]
     call(python, "-m", "pytest", *(repository / "tests" / name for name in tests), cwd=tmp_path)

@@ -53,7 +53,7 @@ class Static(Config):
 @dataclass(frozen=True)
 class SmoothQuant(Config):
     """`Static("minmax")`, after moving the share `alpha` of the spread between a linear layer's
-    input channels into its weight (Xiao et al., 2023)."""
+    input channels into its weight."""
 
     alpha: float = 0.5
 

@@ -125,7 +125,7 @@ def _layer(
     layer = cls(tensors, *settings, window, candidate.transposed)
     layer.factor = candidate.factor
     if input:
-        # Rounding shifts each output's mean, which the bias takes back (Nagel et al., 2019).
+        # Rounding shifts each output's mean, which the bias takes back.
         missed = (weight - layer._dequantized()).reshape(
             groups, len(weight) // groups, weight.shape[1], -1
         )

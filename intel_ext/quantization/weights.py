@@ -30,7 +30,7 @@ class RoundedWeight:
 def _keep_sums(levels: Tensor, exact: Tensor) -> None:
     """Rounds the closest calls the other way, until each filter's errors, along axis 1, cancel.
 
-    Neighbouring pixels are alike, so it is mostly their sum that counts (Guo et al., 2022).
+    Neighbouring pixels are alike, so it is mostly their sum that counts.
     """
     missed = exact - levels
     owed = missed.sum(1, keepdim=True).round()
