@@ -60,16 +60,16 @@ struct Override<kOurs, kStock, kFamily> {
 std::optional<Triple> layer_norm_symint(const at::Tensor& input, c10::SymIntArrayRef shape,
                                         const OptionalTensor& weight, const OptionalTensor& bias,
                                         double epsilon) {
-  return layer_norm(input, C10_AS_INTARRAYREF_SLOW(shape), weight, bias, epsilon);
+  return overrides::layer_norm(input, C10_AS_INTARRAYREF_SLOW(shape), weight, bias, epsilon);
 }
 
 std::optional<Triple> group_norm_symint(const at::Tensor& input, const OptionalTensor& weight,
                                         const OptionalTensor& bias, c10::SymInt batch,
                                         c10::SymInt channels, c10::SymInt pixels, int64_t groups,
                                         double epsilon) {
-  return group_norm(input, weight, bias,
-                    {batch.expect_int(), channels.expect_int(), pixels.expect_int()}, groups,
-                    epsilon);
+  return overrides::group_norm(input, weight, bias,
+                               {batch.expect_int(), channels.expect_int(), pixels.expect_int()},
+                               groups, epsilon);
 }
 
 using Reduction = at::Tensor (*)(const at::Tensor&, at::OptionalIntArrayRef, bool,
@@ -109,8 +109,9 @@ struct Namesake final : c10::OperatorKernel {
         (input.requires_grad() && at::GradMode::is_enabled())) {
       return false;
     }
-    OptionalTensor result = max_pool2d(input, a[1].toDimVector(), a[2].toDimVector(),
-                                       a[3].toDimVector(), a[4].toDimVector(), a[5].toBool());
+    OptionalTensor result =
+        overrides::max_pool2d(input, a[1].toDimVector(), a[2].toDimVector(), a[3].toDimVector(),
+                              a[4].toDimVector(), a[5].toBool());
     if (!result) return false;
     torch::jit::drop(stack, 6);
     stack.emplace_back(*std::move(result));
