@@ -102,7 +102,8 @@ def resnet():
     return model, quantize(model, Static(), [x]), x
 
 
-def test_a_static_resnet_stays_in_bytes_between_its_layers(resnet):
+def test_a_static_resnet_stays_in_bytes_between_its_layers(resnet, route):
+    route("intel_ext")  # calls of oneDNN are not replayed
     model, small, x = resnet
     assert error(small(x), model(x)) < 0.06
     assert op_calls(small, x) == ["float", *["unsigned char"] * 19, "float"]

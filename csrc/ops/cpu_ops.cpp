@@ -34,16 +34,6 @@ at::Tensor for_stock(const Layer& layer, const at::Tensor& operand) {
   return operand.to(layer.compute_dtype()).to(stock_dtype(layer));
 }
 
-// A matrix whose rows have adjacent elements.
-at::Tensor as_rows(const at::Tensor& tensor) {
-  const at::Tensor rows = tensor.dim() == 2 ? tensor : tensor.reshape({-1, tensor.size(-1)});
-  return rows.stride(1) == 1 ? rows : rows.contiguous();
-}
-
-cpu::Rows rows_of(const at::Tensor& matrix) {
-  return {matrix.const_data_ptr(), dtype_of(matrix), matrix.stride(0)};
-}
-
 // Finishes another library's `sums` where they lie, if they have the result's dtype.
 at::Tensor finish(const char* op, const Layer& layer, const at::Tensor& sums,
                   int64_t channel_axis) {

@@ -38,4 +38,14 @@ inline cpu::Dtype dtype_of(at::ScalarType dtype) {
 }
 inline cpu::Dtype dtype_of(const at::Tensor& tensor) { return dtype_of(tensor.scalar_type()); }
 
+// A matrix whose rows have adjacent elements.
+inline at::Tensor as_rows(const at::Tensor& tensor) {
+  const at::Tensor rows = tensor.dim() == 2 ? tensor : tensor.reshape({-1, tensor.size(-1)});
+  return rows.stride(1) == 1 ? rows : rows.contiguous();
+}
+
+inline cpu::Rows rows_of(const at::Tensor& matrix) {
+  return {matrix.const_data_ptr(), dtype_of(matrix), matrix.stride(0)};
+}
+
 }  // namespace intel_ext::ops

@@ -114,11 +114,11 @@ def _layer(name: str, record: Any, tensors: dict[str, Tensor]) -> QuantizedModul
     settings = shape, record["group_size"], record["rounding"], dtype, float(record["error"])
     layer = cls(own, *settings, window, bool(record["transposed"]))
     layer.factor = float(record["factor"])
-    if not all(t.isfinite().all() for t in own.values() if t is not None and t.is_floating_point()):
-        raise ValueError("a value is not finite")
+    if not all(t is None or t.isfinite().all() for t in (layer.weight_scale, layer.smoothing)):
+        raise ValueError("a scale is not finite")
     if layer.input_grid is not None:
         scale, zero = layer.input_grid.tolist()
-        if scale <= 0 or zero not in range(256):
+        if not 0 < scale < torch.inf or zero not in range(256):
             raise ValueError("its input_grid is out of range")
 
     # On the meta device, the op makes its checks and computes nothing.

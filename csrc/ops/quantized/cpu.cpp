@@ -52,11 +52,6 @@ bool fits_kernels(const QuantizedLayer& q, const Layer& layer, at::SymIntArrayRe
   return fits;
 }
 
-at::Tensor input_rows(const at::Tensor& input) {
-  const at::Tensor rows = input.dim() == 2 ? input : input.reshape({-1, input.size(-1)});
-  return rows.stride(1) == 1 ? rows : rows.contiguous();
-}
-
 void round_input(const cpu::Rounding& rounding) {
   TORCH_CHECK_VALUE(launch({rounding}), kQuantizedLayer,
                     ": the input has NaN or infinity, which a static int8 layer cannot hold");
@@ -106,13 +101,8 @@ void integer_linear(const QuantizedLayer& q, const at::Tensor& rows, const Tail&
     // Rows a power of two apart would share the cache's sets.
     const int64_t stride = inputs + (inputs % 512 == 0 && !theirs ? 64 : 0);
     bytes = empty_result({count + (theirs && dynamic), inputs}, {stride, 1}, at::kByte);
-    round_input({{rows.const_data_ptr(), dtype_of(rows), rows.stride(0)},
-                 count,
-                 inputs,
-                 data_of<float>(q.smoothing),
-                 bytes.mutable_data_ptr<uint8_t>(),
-                 stride,
-                 grid,
+    round_input({rows_of(rows), count, inputs, data_of<float>(q.smoothing),
+                 bytes.mutable_data_ptr<uint8_t>(), stride, grid,
                  dynamic ? static_cast<cpu::Grid*>(grids.mutable_data_ptr()) : nullptr});
     if (theirs && dynamic) bytes.select(0, count).fill_(1);
   }
@@ -167,15 +157,9 @@ void integer_convolution(const QuantizedLayer& q, const ConvolutionShape& shape,
 
 void weight_only_linear(const QuantizedLayer& q, const at::Tensor& rows, const Tail& tail) {
   const QuantizedWeight& w = q.weight;
-  launch({cpu::WeightOnlyLinear{{rows.const_data_ptr(), dtype_of(rows), rows.stride(0)},
-                                rows.size(0),
-                                w.shape[1],
-                                w.shape[0],
-                                data_of<uint8_t>(w.levels),
-                                given(w.zero) ? 4 : 8,
-                                data_of<uint16_t>(w.scale),
-                                data_of<uint8_t>(w.zero),
-                                w.group_size,
+  launch({cpu::WeightOnlyLinear{rows_of(rows), rows.size(0), w.shape[1], w.shape[0],
+                                data_of<uint8_t>(w.levels), given(w.zero) ? 4 : 8,
+                                data_of<uint16_t>(w.scale), data_of<uint8_t>(w.zero), w.group_size,
                                 q.rounding == "blocks"},
           tail});
 }
@@ -196,7 +180,7 @@ at::Tensor quantized_cpu(const QuantizedLayer& q) {
     if (!fits_kernels(q, layer, shape)) return quantized_twin(q);
     at::Tensor out = empty_result(c10::asIntArrayRefUnchecked(shape), dtype);
     (q.weight.group_size ? weight_only_linear : integer_linear)(
-        q, input_rows(q.input), BoundEpilogue(kQuantizedLayer, layer, out, out.dim() - 1).get());
+        q, as_rows(q.input), BoundEpilogue(kQuantizedLayer, layer, out, out.dim() - 1).get());
     return out;
   }
 
