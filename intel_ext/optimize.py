@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-from collections.abc import Mapping
 from typing import Any, Literal, TypeVar, overload
 
 import torch
@@ -16,7 +15,7 @@ from .fusion import Options
 from .nn.fused import FusedLayer, check_dtype
 from .optim.copying import check_belongs, copy_optimizer
 from .optim.fused_step import set_fused_step
-from .rehearsal import rehearse
+from .rehearsal import as_arguments, rehearse
 from .weights import move_into_own_memory, own_weights
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -252,11 +251,7 @@ def apply_options(model: nn.Module, options: Options | None, sample_input: Any =
     if sample_input is None:
         return
     try:
-        if isinstance(sample_input, Mapping):
-            rehearse(model, (), dict(sample_input))
-        else:
-            many = isinstance(sample_input, tuple | list)
-            rehearse(model, tuple(sample_input) if many else (sample_input,), {})
+        rehearse(model, *as_arguments(sample_input))
     except Exception as error:
         _remove_runners(model)
         for module, found in earlier:

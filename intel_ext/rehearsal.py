@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -40,6 +40,13 @@ def _kept_as_it_is(module: nn.Module) -> Iterator[None]:
         for buffer, before in buffers:
             if buffer.is_meta or not torch.equal(buffer, before):
                 buffer.data = before
+
+
+def as_arguments(sample: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Of a call on a dict of keywords, a tuple or list of arguments, or one argument."""
+    if isinstance(sample, Mapping):
+        return (), dict(sample)
+    return tuple(sample) if isinstance(sample, tuple | list) else (sample,), {}
 
 
 def rehearse(

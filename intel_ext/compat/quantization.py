@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ..copying import copy_model
-from ..quantization.calibration import InputRounding, Observer, needs_calibration
+from ..quantization.calibration import InputRounding, Observer, chosen_roundings, needs_calibration
 from ..quantization.candidates import Candidate, find_candidates
 from ..quantization.configs import Config, Dynamic, SmoothQuant, Static, WeightOnly
 from ..quantization.conversion import check_arguments, convert_layers
@@ -102,8 +102,7 @@ class _Prepared:
     def inputs(self, caller: str) -> dict[str, InputRounding] | None:
         if not self.observers or self.loaded:
             return self.loaded
-        pairs = zip(self.candidates, self.observers, strict=True)
-        chosen = {c.name: r for c, o in pairs if (r := o.choose(c.weight, self.config))}
+        chosen = chosen_roundings(self.candidates, self.observers, self.config)
         if not chosen:
             raise ValueError(f"{caller}: no calibration: call the prepared model on real inputs")
         return chosen

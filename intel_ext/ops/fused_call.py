@@ -62,17 +62,21 @@ class FusedCall:
         tail: Tail,
         policy: Policy,
         stock_tail: StockTail,
-        form: object = None,
+        form: Any = None,
     ) -> None:
         self.geometry = geometry
         self.tail = tail
         self.policy = policy
+        self.form = form
         self._stock_tail = stock_tail
         whole = _C.FusedCall(geometry, tail, policy, form)
         self.at_once = whole.call  # returns None if the call must run in steps
-        self.route: Callable[[Any], str] = whole.route
+        self._route = whole.route
         self.ran_in_steps = False  # for `explain`, which resets it
         self._layer_alone: _C.FusedCall | None = None
+
+    def route(self, weight: Any) -> str:
+        return self._route(weight)
 
     def run(self, *tensors: Any) -> Any:
         """Takes (input, weight, bias, mean, var, norm_weight, norm_bias, before, slope, after)."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .fused_call import FusedCall, Geometry, Policy, StockTail, Tail
+from .fused_call import FusedCall
 
 
 @dataclass(frozen=True)
@@ -45,24 +45,14 @@ def quantized_layer(
 
 
 class QuantizedCall(FusedCall):
-    def __init__(
-        self,
-        geometry: Geometry | None,
-        tail: Tail,
-        policy: Policy,
-        stock_tail: StockTail,
-        form: Form,
-    ) -> None:
-        super().__init__(geometry, tail, policy, stock_tail, form)
-        self._form = form
-        route = self.route
-        self.route = lambda weight: route(weight[0] if isinstance(weight, tuple) else weight)
+    def route(self, weight: Any) -> str:
+        return super().route(weight[0] if isinstance(weight, tuple) else weight)
 
     def run_in_steps(self, input: Any, weight: Any, bias: Any, *rest: Any) -> Any:
         self.ran_in_steps = True
         g, tensors = self.geometry, Tensors(*weight)
         window = (g.stride, g.padding, g.dilation, g.groups) if g else ()
-        y = quantized_layer(input, tensors[:5], bias, tuple(vars(self._form).values()), window)
+        y = quantized_layer(input, tensors[:5], bias, tuple(vars(self.form).values()), window)
         *norm, before, slope, after = rest
         if (grid := tensors.before_grid) is not None:
             before = ((before - grid[1]) * grid[0]).to(y.dtype)

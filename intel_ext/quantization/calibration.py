@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..rehearsal import rehearse
+from ..rehearsal import as_arguments, rehearse
 from .candidates import Candidate
 from .configs import Config, SmoothQuant, Static
 
@@ -104,12 +104,19 @@ def needs_calibration(config: Config) -> bool:
     return isinstance(config, Static | SmoothQuant)
 
 
+def chosen_roundings(
+    candidates: list[Candidate], observers: list[Observer], config: Config
+) -> dict[str, InputRounding]:
+    """For each layer that was called."""
+    pairs = zip(candidates, observers, strict=True)
+    return {
+        c.name: chosen for c, observer in pairs if (chosen := observer.choose(c.weight, config))
+    }
+
+
 def _call(model: nn.Module, index: int, batch: Any) -> None:
-    args = (
-        () if isinstance(batch, Mapping) else batch if isinstance(batch, tuple | list) else [batch]
-    )
     try:
-        rehearse(model, tuple(args), dict(batch) if isinstance(batch, Mapping) else {})
+        rehearse(model, *as_arguments(batch))
     except Exception as error:
         raise ValueError(f"quantize: calibration batch {index} failed: {error}") from error
 
@@ -142,11 +149,7 @@ def calibrate(
             hook.remove()
         for module, training in modes:
             module.training = training
-    chosen = {
-        c.name: rounding
-        for c, observer in zip(candidates, observers, strict=True)
-        if (rounding := observer.choose(c.weight, config))
-    }
+    chosen = chosen_roundings(candidates, observers, config)
     if not chosen:
         raise ValueError("quantize: the calibration data is empty, or reached no layer")
     return chosen

@@ -147,7 +147,7 @@ def find_candidates(caller: str, model: nn.Module, config: Config) -> list[Candi
     # It passes its child's weight to a stock op.
     skipped.update(m.out_proj for _, m in named if isinstance(m, nn.MultiheadAttention))
 
-    if any(isinstance(module, torch.jit.ScriptModule) for _, module in named[:1]):
+    if isinstance(model, torch.jit.ScriptModule):
         raise TypeError(
             f"{caller}: a script module cannot be quantized: quantize first, then trace"
         )

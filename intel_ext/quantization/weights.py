@@ -42,7 +42,7 @@ def _keep_sums(levels: Tensor, exact: Tensor) -> None:
 
 
 def _by_output(weight: Tensor, taps: int, channels: int) -> tuple[Tensor, Tensor, None, Tensor]:
-    """Leaves the headroom that csrc/cpu/quantized.h describes, which costs under one bit."""
+    """Leaves the headroom that csrc/cpu/quantized.h describes, which costs up to 2 bits."""
     fours = weight.unflatten(1, (-1, 2, 2, 2))  # of each eight: quad, pair, element
     sums = [side.clamp(min=0).sum((2, 4)).amax((1, 2)) for side in (fours, -fours)]
     # Rounding adds under 1 to each of the four.
