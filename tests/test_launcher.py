@@ -2,19 +2,25 @@
 
 import json
 import os
+import resource
 import signal
 import subprocess
 import sys
+import threading
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
+import processes
 import pytest
 
-from intel_ext.cli import main, run
+from intel_ext.cli import main, run, supervisor
 
 CPUS = sorted(os.sched_getaffinity(0))[:2]
 EACH_CPU = ["--cores-list", ",".join(map(str, CPUS)), "--ninstances", str(len(CPUS))]
 
+# Waits until the test makes a file, and for a minute at most.
+LATER = "for i in $(seq 3000); do [ -e go ] && break; sleep 0.02; done"
 REPORT = """
 import json, os, sys
 facts = [sorted(os.sched_getaffinity(0)), os.environ["OMP_NUM_THREADS"], __name__, sys.argv[1:]]
@@ -69,6 +75,11 @@ def test_modules_and_other_programs_run_too(script, capfd, tmp_path, monkeypatch
     for command in (["-m", "script"], ["--no_python", sys.executable, "script.py"]):
         assert main(["run", *EACH_CPU, f"--instance-idx={last}", *command, "-m"]) == 0
         assert reports(capfd.readouterr().out) == [[CPUS[-1:], "1", "__main__", ["-m"]]]
+
+
+def test_binding_threads_does_not_cost_the_instances_their_cores(script):
+    done = processes.run("-m", "intel_ext", "run", *EACH_CPU, script(REPORT), OMP_PROC_BIND="true")
+    assert [cpus for cpus, *_ in reports(done.stdout)] == [[cpu] for cpu in CPUS], done.stderr
 
 
 def test_the_users_own_sitecustomize_still_runs(script, tmp_path, monkeypatch):
@@ -144,12 +155,175 @@ time.sleep(60)
     assert time.monotonic() - started < 30
 
 
-def test_torchrun_starts_ranks_that_have_their_own_cores(script, capfd):
-    text = REPORT + f"assert os.environ['WORLD_SIZE'] == '{len(CPUS)}'"
+def test_torchrun_starts_ranks_that_have_their_own_cores(script, capfd, tmp_path):
+    text = REPORT + f"assert os.environ['WORLD_SIZE'] == '{len(CPUS)}'\n"
+    text += f"os.system('cd {tmp_path}; ({LATER}; touch done) &')"
     flags = [*EACH_CPU[:2], "--nnodes", "1", "--nprocs_per_node", str(len(CPUS))]
-    assert main(["run", *flags, script(text), "--n", "a b"]) == 0
+    assert main(["run", *flags, "--log-dir", str(tmp_path), script(text), "--n", "a b"]) == 0
+    (tmp_path / "go").touch()
+    eventually((tmp_path / "done").exists)
     expected = [[[cpu], "1", "__main__", ["--n", "a b"]] for cpu in CPUS]
     assert reports(capfd.readouterr().out) == expected
+
+
+@pytest.fixture
+def shell(tmp_path, monkeypatch):
+    """Runs a shell's command with a log, in a folder of its own."""
+    monkeypatch.chdir(tmp_path)
+    flags = ["run", "--log-dir", "logs", "--no-python"]
+    return lambda text, *more: main([*flags, *more, "sh", "-c", text])
+
+
+def logged():
+    return "".join(log.read_text() for log in sorted(Path("logs").iterdir()))
+
+
+@contextmanager
+def redirected(number, descriptor):
+    """Takes `descriptor` over. None closes the stream."""
+    before = os.dup(number)
+    if descriptor is not None:
+        os.dup2(descriptor, number)
+    os.close(number if descriptor is None else descriptor)
+    try:
+        yield
+    finally:
+        os.dup2(before, number)
+        os.close(before)
+
+
+def test_no_log_is_overwritten(shell, monkeypatch):
+    monkeypatch.setattr(run.time, "strftime", lambda form: "now")
+    assert [shell(f"echo {word}") for word in "abc"] == [0, 0, 0]
+    assert logged() == "a\nb\nc\n"
+
+
+def test_a_background_job_outlives_the_launcher_and_is_still_logged(shell, capfd):
+    assert shell(f"({LATER}; echo late; echo later >&2) & echo early") == 0
+    assert logged() == "early\n"
+    Path("go").touch()
+    eventually(lambda: sorted(logged().split()) == ["early", "late", "later"])
+
+
+def test_a_failure_spares_the_background_job_of_an_instance_that_succeeded(shell):
+    ended = "until [ -s pid ] && grep -q ') Z' /proc/$(cat pid)/stat; do sleep 0.02; done"
+    first, second = f"({LATER}; touch done) & echo $$ > pid", f"{ended}; exit 3"
+    cpus = os.sched_getaffinity(0)
+    jobs = [supervisor.Job(["sh", "-c", t], dict(os.environ), cpus, None) for t in (first, second)]
+    assert supervisor.supervise(jobs) == 3
+    Path("go").touch()
+    eventually(Path("done").exists)
+
+
+def test_instances_that_are_asked_to_end_all_get_their_time(shell, monkeypatch):
+    monkeypatch.setattr(supervisor, "_GRACE_SECONDS", 0)
+    saver = "sleep 0.4 & trap 'wait $! && touch saved; exit' TERM; kill $PPID; wait; " + LATER
+    cpus = os.sched_getaffinity(0)
+    jobs = [supervisor.Job(["sh", "-c", t], dict(os.environ), cpus, None) for t in (LATER, saver)]
+    assert supervisor.supervise(jobs) == 128 + signal.SIGTERM
+    assert Path("saved").exists()
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+def test_a_slow_reader_gets_everything(shell, blocking):
+    def read():
+        time.sleep(0.3)
+        with open(source, "rb") as pipe:
+            seen.append(pipe.read())
+
+    (source, sink), seen = os.pipe(), []
+    os.set_blocking(sink, blocking)
+    reader = threading.Thread(target=read)
+    reader.start()
+    with redirected(1, sink):
+        assert shell("seq 20000") == 0
+    expected = "".join(f"{n + 1}\n" for n in range(20000))
+    assert logged() == expected
+    reader.join()
+    assert seen == [expected.encode()]
+
+
+def test_a_signal_ends_the_wait_for_a_reader_and_loses_nothing(shell, monkeypatch):
+    monkeypatch.setattr(supervisor, "_FLUSH_SECONDS", 0)
+    flush = supervisor.Relay.flush
+    monkeypatch.setattr(
+        supervisor.Relay, "flush", lambda relay: (flush(relay), signal.raise_signal(signal.SIGTERM))
+    )
+    source, sink = os.pipe()
+    with redirected(1, sink):
+        assert shell("head -c 100000 /dev/zero") == 128 + signal.SIGTERM
+    with open(source, "rb") as pipe:
+        assert len(pipe.read()) == len(logged()) == 100_000
+
+
+def test_a_reader_that_leaves_ends_the_script(shell):
+    source, sink = os.pipe()
+    os.close(source)
+    with redirected(1, sink):
+        assert shell("timeout 60 yes") == 128 + signal.SIGPIPE
+    assert logged().startswith("y\n")
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_a_console_that_cannot_be_written_fails_the_run(shell, capfd, number):
+    with redirected(number, os.open("/dev/full", os.O_WRONLY)):
+        assert shell(f"echo result >&{number}") == 1
+    assert logged() == "result\n"
+    assert ("standard output: No space left" in capfd.readouterr().err) == (number == 1)
+
+
+def test_a_log_that_cannot_be_written_fails_the_run_but_lets_it_finish(shell):
+    source, sink = os.pipe()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with redirected(2, os.dup(sink)), redirected(1, sink):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4, limits[1]))
+        try:
+            assert shell("echo first; sleep 0.1; echo second") == 1
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with open(source) as pipe:
+        text = pipe.read()
+    assert text.endswith("second\n") and ".log': File too large" in text
+
+
+@pytest.mark.parametrize("number", [0, 1, 2])
+def test_a_closed_stream_disturbs_neither_the_log_nor_the_others(shell, capfd, number):
+    with redirected(number, None):
+        assert shell("echo out; echo err >&2") == 0
+    assert sorted(logged().split()) == ["err", "out"]
+    assert capfd.readouterr().out == ("" if number == 1 else "out\n")
+
+
+def test_streams_that_are_one_file_keep_their_order(shell):
+    with redirected(2, os.dup(1)):
+        assert shell("for i in $(seq 200); do echo a; echo b >&2; done") == 0
+    assert logged() == "a\nb\n" * 200
+
+
+def test_a_log_is_up_to_date_when_the_script_is_killed(script, shell, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    text = "import os; print('step 1'); os.kill(os.getpid(), 9)"
+    assert main(["run", "--log-dir", "logs", script(text)]) == 128 + 9
+    assert logged() == "step 1\n"
+
+
+def test_inherited_descriptors_reach_the_script_and_no_others_do(shell):
+    def listing(launch):
+        launch(f"ls /proc/self/fd > {os.path.abspath('listing')}")
+        return Path("listing").read_text().split()
+
+    with open("data", "w") as file:
+        os.set_inheritable(file.fileno(), True)
+        assert str(file.fileno()) in listing(shell)
+        assert listing(shell) == listing(os.system)
+
+
+def test_the_status_survives_a_parent_that_ignores_its_children(shell):
+    before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    try:
+        assert shell("exit 3") == 3
+    finally:
+        signal.signal(signal.SIGCHLD, before)
 
 
 @pytest.fixture

@@ -9,8 +9,11 @@ import time
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ..topology import format_ids, parse_ids, read_topology
 from .arguments import DTYPES, positive
+from .logs import say
 from .placement import LaunchError, Place, Request, place
 from .supervisor import Job, supervise
 
@@ -119,7 +122,7 @@ def _environment(options: argparse.Namespace, ranks: list[Place]) -> dict[str, s
         if entry:
             environment[name] = os.pathsep.join(filter(None, (entry, environment.get(name))))
     if options.log_dir:
-        environment["PYTHONUNBUFFERED"] = "1"
+        environment["INTEL_EXT_LOGGED"] = "1"  # for startup/sitecustomize.py
     if ranks:
         environment.pop("LOCAL_RANK", None)
     dtype = str(DTYPES[options.dtype or "float32"]).removeprefix("torch.")
@@ -152,6 +155,18 @@ def _check(options: argparse.Namespace, distributed: bool) -> None:
         raise LaunchError(f"--node-rank must be from 0 to {machines - 1}")
 
 
+def _unbind() -> None:
+    """Under OMP_PROC_BIND, importing torch has confined us to the first of OpenMP's places."""
+    openmp = ctypes.CDLL(torch._C.__file__)
+    cpus: set[int] = set()
+    for index in range(getattr(openmp, "omp_get_num_places", int)()):
+        ids = (ctypes.c_int * openmp.omp_get_place_num_procs(index))()
+        openmp.omp_get_place_proc_ids(index, ids)
+        cpus.update(ids)
+    if cpus:
+        os.sched_setaffinity(0, cpus)
+
+
 def _places(options: argparse.Namespace, distributed: bool) -> list[Place]:
     instances = options.ninstances or options.nprocs_per_node
     chosen = instances or options.ncores_per_instance or options.latency_mode
@@ -165,6 +180,8 @@ def _places(options: argparse.Namespace, distributed: bool) -> list[Place]:
         nodes=options.nodes_list,
         cores=options.cores_list,
     )
+    if os.environ.keys() & {"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"}:
+        _unbind()
     return place(read_topology(), request)
 
 
@@ -213,6 +230,5 @@ def run(options: argparse.Namespace) -> int:
             raise LaunchError(f"--log-dir '{options.log_dir}': {error.strerror}") from None
     for job in planned:
         index, threads = job.environment["INTEL_EXT_INSTANCE"], job.environment["OMP_NUM_THREADS"]
-        line = f"intel-ext: instance {index}, {threads} thread(s) on CPU {format_ids(job.cpus)}"
-        print(line, file=sys.stderr, flush=True)
+        say(f"instance {index}, {threads} thread(s) on CPU {format_ids(job.cpus)}")
     return supervise(planned)

@@ -5,6 +5,7 @@ imported before the script asks for it, except with --auto-ipex.
 """
 
 import importlib.util
+import io
 import json
 import os
 import sys
@@ -49,5 +50,8 @@ def _apply_settings() -> None:
 
 if __name__ == "sitecustomize":
     sys.meta_path.insert(0, _InstallOnImport())
+    # It keeps the log up to date. Unbuffered, Python drops the rest of a write that a signal cuts.
+    if "INTEL_EXT_LOGGED" in os.environ and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
     _run_shadowed_sitecustomize()
     _apply_settings()
