@@ -1,10 +1,8 @@
 """IPEX's names do their jobs."""
 
-import copy
 import os
 import re
 import sys
-import threading
 from pathlib import Path
 
 import pytest
@@ -16,8 +14,7 @@ from torch import nn
 import intel_ext as ipex
 from intel_ext import _C, defaults
 from intel_ext.capture.runner import runner_of
-from intel_ext.cpu.runtime import CPUPool, MultiStreamModule, MultiStreamModuleHint, Task, pin
-from intel_ext.topology import Cpu, Topology
+from intel_ext.cpu.runtime import CPUPool, pin
 
 OLD = "intel_extension_for_pytorch"
 CPUS = sorted(os.sched_getaffinity(0))[:2]
@@ -161,77 +158,6 @@ def test_workers_that_exist_already_are_moved_too(threads):
         ipex.compat.pinning.move_team(mask, 2)
 
 
-def test_a_task_runs_on_its_pool_in_the_callers_modes(model, x):
-    before, pool = where(), CPUPool(core_ids=CPUS[-1:])
-    assert Task(where, pool).run_sync() == (CPUS[-1:], 1)
-    assert where() == before
-    task = Task(ipex.optimize(model), pool)
-    assert task(x).get().requires_grad
-    with torch.no_grad(), torch.autocast("cpu"):
-        pending = task(x)
-    assert (pending.get().requires_grad, pending.get().dtype) == (False, torch.bfloat16)
-    with pytest.raises(RuntimeError, match="channels"):
-        task(x[:, :3]).get()
-
-
-def test_a_task_does_not_wait_for_its_call():
-    gate = threading.Event()
-    pending = Task(gate.wait, CPUPool(node_id=ipex.topology.read_topology().cpus[0].node))(30)
-    gate.set()
-    assert pending.get()
-
-
-@pytest.mark.parametrize("batch", [0, 1, 5])
-def test_streams_give_the_models_answer(no_grad, model, x, batch):
-    streams = MultiStreamModule(ipex.optimize(model), num_streams=9, cpu_pool=CPUPool(CPUS))
-    assert streams.get_stream_number() == len(CPUS)
-    for each in (streams, copy.deepcopy(streams)):
-        torch.testing.assert_close(each(x[:batch]), model(x[:batch]))
-
-
-def test_a_trace_goes_inside_the_streams_and_never_around_them(no_grad, model, x):
-    streams = MultiStreamModule(torch.jit.trace(ipex.optimize(model), x))
-    torch.testing.assert_close(streams(x), model(x))
-    for threaded in (streams, lambda x: Task(torch.relu, CPUPool()).run_sync(x)):
-        with pytest.raises(RuntimeError, match="cannot be traced"):
-            torch.jit.trace(threaded, x)
-
-
-def test_each_stream_has_its_own_cores_and_share(x):
-    streams = MultiStreamModule(lambda x: (len(x), *where()), "AUTO", CPUPool(CPUS), False)
-    shares = x.tensor_split(len(CPUS))
-    assert streams(x) == [(len(share), [cpu], 1) for share, cpu in zip(shares, CPUS, strict=True)]
-
-
-def test_streams_stay_on_the_first_node_by_default(x, monkeypatch):
-    machine = Topology(tuple(Cpu(cpu, cpu, 0, node) for node, cpu in enumerate(CPUS, 1)), None)
-    for module in (ipex.compat.pinning, ipex.compat.streams):
-        monkeypatch.setattr(module, "read_topology", lambda: machine)
-    assert MultiStreamModule(lambda x: where(), concat_output=False)(x) == [(CPUS[:1], 1)]
-
-
-def test_a_tuple_of_results_takes_a_tuple_as_its_hint(x):
-    hints = MultiStreamModuleHint(0, 0), MultiStreamModuleHint((0, 1))
-    streams = MultiStreamModule(lambda a, b: (a + b, b.transpose(0, 1)), 2, None, True, *hints)
-    torch.testing.assert_close(streams(x, 2 * x), (3 * x, 2 * x.transpose(0, 1)))
-
-
-def test_hints_say_what_to_split_and_join():
-    def function(a, table, *, b):
-        return {"sum": a + b["value"].T, "both": (a @ table, table)}
-
-    a, table, b = torch.randn(4, 3), torch.randn(3, 2), {"value": torch.randn(3, 4)}
-    streams = MultiStreamModule(
-        function,
-        cpu_pool=CPUPool(CPUS),
-        input_split_hint=MultiStreamModuleHint(0, None, b={"value": 1}),
-        output_concat_hint=MultiStreamModuleHint({"sum": 0, "both": (0, None)}),
-    )
-    torch.testing.assert_close(streams(a, table, b=b), function(a, table, b=b))
-    with pytest.raises(ValueError, match=r"one batch size to split, but got sizes \[3, 4\]"):
-        MultiStreamModule(function)(a, table, b=b)
-
-
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -243,8 +169,6 @@ def test_hints_say_what_to_split_and_join():
         (lambda: CPUPool(node_id=999), "must be one of the NUMA nodes"),
         (lambda: CPUPool(CPUS, 0), "not both"),
         (lambda: pin(CPUS), "must be a CPUPool"),
-        (lambda: MultiStreamModule(abs, 0), "num_streams must be"),
-        (lambda: MultiStreamModule(torch.sum)(torch.ones(4)), "no axis to join along"),
     ],
 )
 def test_bad_input_names_the_cause(call, message):

@@ -1,15 +1,19 @@
 """IPEX's `MultiStreamModule`: splits a batch between tasks that share one model."""
 
-from collections.abc import Callable, Iterator, Mapping
+import copy
+import functools
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..topology import read_topology
+from .batches import UNSAID, InDoubt, Joining, Place, batch_sizes, split
 from .pinning import CPUPool, check_pool
-from .tasks import Task
+from .tasks import Task, wait_for_all
 
 
 class MultiStreamModuleHint:
@@ -20,28 +24,28 @@ class MultiStreamModuleHint:
         self.kwargs = kwargs
 
 
-def _axes(value: Any, hint: Any) -> Iterator[int | None]:
-    """One for each leaf of `value`. An axis given for a container applies to all that it holds."""
-    if hint is None or isinstance(hint, int):
-        for leaf in tree_flatten(value)[0]:
-            yield hint if isinstance(leaf, torch.Tensor) and leaf.dim() else None
-    elif isinstance(hint, Mapping) and isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from _axes(item, hint.get(key))
-    elif isinstance(hint, tuple | list) and isinstance(value, tuple | list):
-        for index, item in enumerate(value):
-            yield from _axes(item, hint[index] if index < len(hint) else None)
-    else:
-        raise ValueError(
-            f"MultiStreamModule: the hint {hint!r} does not fit a {type(value).__name__}"
-        )
+def _uses_batch_statistics(module: Any) -> bool:
+    scripted_as = module.original_name if isinstance(module, torch.jit.ScriptModule) else ""
+    is_norm = isinstance(module, _BatchNorm) or scripted_as.startswith("BatchNorm")
+    return is_norm and (
+        getattr(module, "training", False) or getattr(module, "running_mean", None) is None
+    )
+
+
+def _shares(batch: int, streams: int, unequal: bool) -> list[int]:
+    streams = max(1, min(streams, batch))
+    shares = [batch // streams + (index < batch % streams) for index in range(streams)]
+    if unequal and streams > 1 and batch % streams == 0:
+        shares[0] += 1
+        shares[-1] -= 1
+    return shares if shares[-1] or streams == 1 else shares[:-1]
 
 
 class MultiStreamModule(nn.Module):
     """Runs `model` on a share of the batch in each stream, which has a share of the pool's cores.
 
     The default pool is the first NUMA node that this thread may use. Without hints, every tensor
-    is split and joined along its first axis.
+    is split and joined along its first axis. A call that cannot safely be split runs whole.
     """
 
     def __init__(
@@ -80,42 +84,68 @@ class MultiStreamModule(nn.Module):
         """As many as were asked for, but at most one for each core."""
         return len(self._tasks)
 
+    @functools.cached_property
+    def _whole(self) -> Task:
+        """It has the cores of all the streams."""
+        if len(self._tasks) == 1:
+            return self._tasks[0]
+        pool = copy.copy(self._tasks[0].cpu_pool)
+        pool.core_ids = [core for task in self._tasks for core in task.cpu_pool.core_ids]
+        return Task(self.model, pool)
+
+    @functools.cached_property
+    def _per_sample(self) -> dict[Any, set[Place]]:
+        """What `Joining` has learned, for each kind of call."""
+        return {}
+
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch._C._is_tracing():
             raise RuntimeError("MultiStreamModule cannot be traced: trace the model, then wrap it")
-        leaves, structure = tree_flatten((args, kwargs))
-        hint = 0 if self._split is None else (self._split.args, self._split.kwargs)
-        inputs = list(zip(leaves, _axes((args, kwargs), hint), strict=True))
-        sizes = {leaf.size(axis) for leaf, axis in inputs if axis is not None}
+        inputs = dict(enumerate(args)) | kwargs
+        hint = dict(enumerate(self._split.args)) | self._split.kwargs if self._split else 0
+        sizes = set(batch_sizes(inputs, hint))
         if len(sizes) != 1:
             raise ValueError(
                 "MultiStreamModule: expected inputs of one batch size to split, but got sizes "
                 f"{sorted(sizes)}; input_split_hint says which inputs to split"
             )
-        streams = max(1, min(len(self._tasks), *sizes))
-        parts = [
-            [leaf] * streams if axis is None else leaf.tensor_split(streams, axis)
-            for leaf, axis in inputs
-        ]
-        pending = []
-        for index, task in enumerate(self._tasks[:streams]):
-            own_args, own_kwargs = tree_unflatten([part[index] for part in parts], structure)
-            pending.append(task(*own_args, **own_kwargs))
-        outputs = [call.get() for call in pending]
-        return self._joined(outputs) if self.concat_output else outputs
+        # Such switches as `output_hidden_states` change the form of the result.
+        switches = (value if isinstance(value, bool) else type(value) for value in inputs.values())
+        kind = getattr(self.model, "training", None), *zip(inputs, switches, strict=True)
+        is_new = self.concat_output and kind not in self._per_sample
+        shares = _shares(sizes.pop(), len(self._tasks), unequal=is_new)
 
-    def _joined(self, outputs: list[Any]) -> Any:
-        hint: Any = 0
-        if self._join is not None:
-            given = self._join.args
-            hint = given[0] if len(given) == 1 else given or self._join.kwargs
-        joined = []
-        columns = zip(*(tree_flatten(output)[0] for output in outputs), strict=True)
-        for parts, axis in zip(columns, _axes(outputs[0], hint), strict=True):
-            if axis is None and self._join is None and isinstance(parts[0], torch.Tensor):
-                raise ValueError(
-                    "MultiStreamModule: a result has no axis to join along; "
-                    "concat_output=False gives each stream's own"
-                )
-            joined.append(parts[0] if axis is None else torch.cat(parts, axis))
-        return tree_unflatten(joined, tree_flatten(outputs[0])[1])
+        parts = [list(inputs.values())]
+        if len(shares) > 1 and not self._mixes_samples():
+            with suppress(InDoubt):
+                parts = split(inputs, hint, shares)
+        pending = []
+        for task, own in zip(self._tasks if parts[1:] else [self._whole], parts, strict=False):
+            task.module = self.model
+            named = dict(zip(kwargs, own[len(args) :], strict=True))
+            pending.append(task(*own[: len(args)], **named))
+        outputs = wait_for_all(pending)
+        if not self.concat_output:
+            return outputs
+        if len(outputs) == 1:
+            return outputs[0]
+        joining = Joining(shares, set(self._per_sample.get(kind, ())))
+        result = joining.join(outputs, self._result_hint())
+        self._per_sample[kind] = joining.per_sample
+        return result
+
+    def _mixes_samples(self) -> bool:
+        """Whether a row of the input is known to affect the others' results."""
+        if not isinstance(self.model, nn.Module):
+            return False
+        modules = list(self.model.modules())
+        # By default, torch's recurrent and attention layers take time as their first axis.
+        if self._split is None and not all(vars(m).get("batch_first", True) for m in modules):
+            return True
+        return any(map(_uses_batch_statistics, modules))
+
+    def _result_hint(self) -> Any:
+        if self._join is None:
+            return UNSAID
+        given = self._join.args
+        return given[0] if len(given) == 1 else given or self._join.kwargs
