@@ -4,12 +4,14 @@ import copy
 
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import DTYPES, assert_close, assert_same
 from strategies import LAYOUTS, size, tensor
 from torch import nn
 from torch.nn.utils import prune
+from torch.utils.checkpoint import checkpoint
 
 from intel_ext.nn import MergedEmbeddingBag, modules
 from intel_ext.nn.functional import interaction
@@ -167,3 +169,156 @@ def test_it_can_be_traced():
     )
     traced = torch.jit.trace(merged, ([first],), strict=False, check_trace=False)
     assert_same(list(traced([second])), merged([second]))
+
+
+def test_a_bags_own_forward_runs_and_refuses_the_fused_step():
+    class Shifted(nn.EmbeddingBag):
+        def forward(self, *lookup):
+            return super().forward(*lookup) + 1
+
+    bag = Shifted(4, 3)
+    assert_same(MergedEmbeddingBag([bag])([ROWS])[0], bag(ROWS))
+    with pytest.raises(ValueError, match="its own forward"):
+        MergedEmbeddingBag([bag], lr=0.1)([ROWS])
+
+
+ROWS = torch.tensor([[1, 2], [2, 3]])
+
+
+class Recommender(nn.Module):
+    def __init__(self, lr):
+        super().__init__()
+        torch.manual_seed(0)
+        self.tables, self.head = MergedEmbeddingBag([nn.EmbeddingBag(4, 3)], lr), nn.Linear(3, 3)
+        self.optimizer = torch.optim.SGD(self.parameters(), 0.1)
+        self.weight = self.tables[0].weight
+
+    def forward(self, x=1):
+        return (x * self.head(self.tables([ROWS])[0])).tanh().sum()
+
+
+def checkpointed(reentrant):
+    def run(model):
+        x = torch.ones((), requires_grad=True)
+        for _ in range(2):
+            x = checkpoint(model, x, use_reentrant=reentrant)
+        x.backward()
+
+    return run
+
+
+def with_a_gradient_penalty(model):
+    loss = model()
+    (gradient,) = torch.autograd.grad(loss, model.weight, create_graph=True)
+    (loss + gradient.square().sum()).backward()
+
+
+@pytest.mark.parametrize(
+    "differentiate",
+    [
+        lambda model: model(model()).backward(),
+        checkpointed(reentrant=True),
+        checkpointed(reentrant=False),
+        with_a_gradient_penalty,
+        lambda model: [loss.backward() for loss in (model(1), model(2))],
+        lambda model: torch.autograd.grad(model(), list(model.parameters())),
+        lambda model: model().backward(inputs=[model.head.weight]),
+        lambda model: model().backward(inputs=[model.weight]),
+        lambda model: torch.amp.GradScaler("cpu", enabled=False).scale(model()).backward(),
+    ],
+)
+def test_the_fused_step_is_taken_where_an_optimizers_would_be(differentiate):
+    models = Recommender(0.1), Recommender(None)
+    for model in models:
+        for set_to_none in (False, True, True):
+            differentiate(model)
+            model.optimizer.step()
+            model.zero_grad(set_to_none)
+    assert_same(*(dict(model.state_dict()) for model in models))
+
+
+def test_a_pass_that_fails_takes_no_step():
+    model, x = Recommender(0.1), torch.ones((), requires_grad=True).clone()
+    before = model.weight.detach().clone()
+    x.register_hook(lambda gradient: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model(x).backward()
+    assert torch.equal(model.weight, before)
+
+
+def scaled(model):
+    torch.amp.GradScaler("cpu").scale(model()).backward()
+
+
+def masked(model):
+    model.weight.register_hook(torch.tril)
+    model().backward()
+
+
+@pytest.mark.parametrize(
+    ("train", "cause"),
+    [
+        (scaled, "GradScaler"),
+        (lambda m: scaled(lambda: checkpoint(m, m.head.bias[0], use_reentrant=True)), "GradScaler"),
+        (masked, "hooks"),
+        (lambda model: (model() + model.weight.square().sum()).backward(), "used elsewhere"),
+    ],
+)
+def test_a_step_that_would_be_wrong_is_refused_before_it_is_taken(train, cause):
+    model = Recommender(0.1)
+    before = model.weight.detach().clone()
+    with pytest.raises(RuntimeError, match=cause):
+        train(model)
+    assert torch.equal(model.weight, before)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda model: model().backward(),
+        lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.01),
+        lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.01, foreach=True),
+        lambda model: nn.utils.clip_grad_value_(model.parameters(), 0.01),
+    ],
+)
+def test_accumulating_and_clipping_are_refused(edit):
+    model = Recommender(0.1)
+    model().backward()
+    edit(model)
+    with pytest.raises(RuntimeError, match="accumulated, clipped"):
+        model.optimizer.step()
+
+
+def test_lbfgs_is_refused():
+    model = Recommender(0.1)
+
+    def closure():
+        model.zero_grad()
+        (loss := model()).backward()
+        return loss.detach()
+
+    with pytest.raises(RuntimeError, match="LBFGS"):
+        torch.optim.LBFGS(model.head.parameters(), max_iter=2).step(closure)
+
+
+def test_ddp_may_wrap_all_but_tables_that_step(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        with pytest.raises(RuntimeError, match="DistributedDataParallel"):
+            nn.parallel.DistributedDataParallel(Recommender(0.1))(1)
+        models = Recommender(0.1), Recommender(None)
+        for model in models:
+            model.head = nn.parallel.DistributedDataParallel(model.head)
+            model().backward()
+            model.optimizer.step()
+        assert_same(*(dict(model.state_dict()) for model in models))
+    finally:
+        dist.destroy_process_group()
+
+
+def test_a_slice_of_tables_in_eval_mode_takes_no_step():
+    model = Recommender(0.1).eval()
+    before = model.weight.detach().clone()
+    model.tables[:1]([ROWS])[0].sum().backward()
+    assert torch.equal(model.weight, before)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .fused import is_observed
+from .table_step import SteppingLookup, check_tables, refuse, watch_training
 
 _ops = torch.ops.intel_ext
 
@@ -16,7 +17,7 @@ class MergedEmbeddingBag(nn.ModuleList):
 
     It shares the bags, and has the `state_dict` of a `ModuleList` of them. With `lr`, the backward
     pass of a module in training mode takes a step of SGD on the rows that were used, and leaves no
-    gradient for an optimizer.
+    gradient for an optimizer. What needs that gradient, as a GradScaler or clipping does, raises.
 
         merged = MergedEmbeddingBag(bags)
         pooled = merged(indices, offsets)  # a list with an entry for each table, as these two are
@@ -28,6 +29,8 @@ class MergedEmbeddingBag(nn.ModuleList):
             raise ValueError(f"MergedEmbeddingBag: lr must be 0 or more, but got {lr}")
         self.lr = lr
         self._check_bags()
+        if lr is not None:
+            watch_training()
 
     @classmethod
     def from_embeddingbag_list(
@@ -39,7 +42,7 @@ class MergedEmbeddingBag(nn.ModuleList):
     def __getitem__(self, index: Any) -> Any:
         found = super().__getitem__(index)
         if isinstance(found, MergedEmbeddingBag):
-            found.lr = self.lr
+            found.lr, found.training = self.lr, self.training
         return found
 
     def _check_bags(self) -> list[Any]:
@@ -72,18 +75,17 @@ class MergedEmbeddingBag(nn.ModuleList):
                 f"MergedEmbeddingBag: expected indices and offsets for each of {len(bags)} tables, "
                 f"but got {len(indices)} and {len(offsets)}"
             )
-        if any(is_observed(bag) or "weight" not in bag._parameters for bag in bags):
+        if not all(map(_is_plain, bags)):
             if self.lr is not None:
-                raise ValueError(
-                    "MergedEmbeddingBag: with lr, no table may have hooks or a computed weight"
-                )
+                refuse("no table may have its own forward, hooks or a computed weight", ValueError)
             return [bag(*pair) for bag, *pair in zip(bags, indices, offsets, strict=True)]
         last = bags[0].include_last_offset
         flat, starts = zip(*map(_flattened, indices, offsets, [last] * len(bags)), strict=True)
         lookup = flat, starts, [int(bag.mode == "mean") for bag in bags], last
         weights = [bag.weight for bag in bags]
         if self.lr is not None and self.training and torch.is_grad_enabled():
-            return list(_StepInBackward.apply(self, lookup, *weights))
+            check_tables(bags)
+            return list(SteppingLookup.apply(self, lookup, bags[0].sparse, *weights))
         pooled: list[Tensor] = _ops.merged_embedding_bag(weights, *lookup, bags[0].sparse)
         return pooled
 
@@ -97,23 +99,8 @@ def _flattened(indices: Tensor, offsets: Tensor | None, last: bool) -> tuple[Ten
     return indices.flatten(), torch.arange(bags + int(last), device=indices.device) * length
 
 
-class _StepInBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, module: MergedEmbeddingBag, lookup: Any, *weights: Tensor) -> Any:
-        indices, offsets, ctx.mean, ctx.last = lookup
-        ctx.module, ctx.weights = module, weights
-        ctx.save_for_backward(*indices, *offsets)
-        ctx.set_materialize_grads(False)
-        return tuple(_ops.merged_embedding_bag(weights, *lookup))
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
-        saved, count = ctx.saved_tensors, len(gradients)
-        tables = zip(ctx.weights, gradients, saved[:count], saved[count:], ctx.mean, strict=True)
-        trained = [table for table in tables if table[0].requires_grad and table[1] is not None]
-        if trained:
-            weights, *rest = zip(*trained, strict=True)
-            with torch.no_grad():
-                _ops.merged_embedding_bag_sgd_(weights, *rest, ctx.last, ctx.module.lr)
-            torch.autograd.graph.increment_version(weights)
-        return (None,) * (2 + count)
+def _is_plain(bag: nn.EmbeddingBag) -> bool:
+    """Whether calling it does nothing but look up its weight."""
+    kind, stock = type(bag), nn.EmbeddingBag
+    is_stock = kind.forward is stock.forward and kind.__call__ is stock.__call__
+    return is_stock and not is_observed(bag) and "weight" in bag._parameters
