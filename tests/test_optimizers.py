@@ -29,8 +29,11 @@ FUSED = [
 def pairs(kind, model=None, **settings):
     """(optimized, stock), each a model and its optimizer."""
     model = model or net()
-    optimizer = kind(model.parameters(), **{"lr": 0.01} | settings)
-    return intel_ext.optimize(model, optimizer), (model, optimizer)
+    ours, stock = (
+        (each, kind(each.parameters(), **{"lr": 0.01} | settings))
+        for each in (model, copy.deepcopy(model))
+    )
+    return intel_ext.optimize(*ours, inplace=True), stock
 
 
 def step(model, optimizer, seed=0, skip=0):
@@ -169,3 +172,88 @@ def test_a_stale_graph_is_refused_as_in_stock():
     step(model, optimizer)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def twice(parameters, optimizer):
+    optimizer.param_groups[0]["params"].append(parameters[0])
+
+
+def overlapping_parameters(parameters, optimizer):
+    memory = torch.randn(60)
+    parameters[0].data, parameters[1].data = memory[:40], memory[20:]
+
+
+def gradient_in_a_parameter(parameters, optimizer):
+    parameters[0].grad = parameters[0].detach()
+
+
+def one_state(parameters, optimizer):
+    optimizer.state[parameters[1]] = optimizer.state[parameters[0]]
+
+
+def with_steps(make):
+    def load(parameters, optimizer):
+        saved = optimizer.state_dict()
+        for state in saved["state"].values():
+            state["step"] = make()
+        optimizer.load_state_dict(saved)
+
+    return load
+
+
+def one_step(parameters, optimizer):
+    counter = torch.tensor(3.0)
+    with_steps(lambda: counter)(parameters, optimizer)
+    for parameter in parameters:
+        optimizer.state[parameter]["step"] = counter
+
+
+@pytest.mark.parametrize("kind", [AdamW, Adagrad])
+@pytest.mark.parametrize(
+    ("change", "is_fused"),
+    [
+        (twice, False),
+        (overlapping_parameters, False),
+        (gradient_in_a_parameter, False),
+        (one_state, False),
+        (one_step, False),
+        (with_steps(lambda: torch.tensor(3)), False),
+        (with_steps(lambda: torch.tensor(3).half()), False),
+        (with_steps(lambda: torch.tensor(3).double()), True),
+        (with_steps(lambda: 3), True),
+    ],
+)
+def test_shared_memory_and_old_checkpoints_take_stocks_steps(kind, change, is_fused):
+    ours, stock = pairs(kind, nn.LayerNorm(40), weight_decay=0.5)
+    for (model, optimizer), fused in ((ours, is_fused), (stock, False)):
+        step(model, optimizer)
+        change(list(model.parameters()), optimizer)
+        assert any("_fused" in name for name in ops_run(optimizer.step)) == fused
+    assert_same_state(ours, stock)
+
+
+def test_neighbours_in_one_buffer_are_fused():
+    (model, optimizer), _ = pairs(Adam, nn.LayerNorm(8))
+    model.weight.grad, model.bias.grad = torch.randn(2, 8)
+    assert "aten::_fused_adam_" in ops_run(optimizer.step)
+
+
+def test_a_grad_scaler_unscales_and_skips():
+    ours, stock = pairs(Adam, nn.Linear(4, 4))
+    for model, optimizer in (ours, stock):
+        scaler = torch.amp.GradScaler("cpu")
+        for factor in (1, torch.inf, 2):
+            optimizer.zero_grad()
+            scaler.scale(factor * model(torch.ones(4)).square().sum()).backward()
+            names = ops_run(scaler.step, optimizer)
+            scaler.update()
+        assert ("aten::_fused_adam_" in names) == (model is ours[0])
+    assert_same_state(ours, stock)
+
+
+def test_an_earlier_hook_sees_the_groups_as_they_were():
+    model, seen = nn.Linear(4, 4), []
+    optimizer = Adam(model.parameters())
+    optimizer.register_step_post_hook(lambda o, *_: seen.append(o.param_groups[0]["fused"]))
+    assert step(*intel_ext.optimize(model, optimizer, inplace=True))
+    assert seen == [None]

@@ -4,7 +4,8 @@ Torch has those kernels, behind each group's `fused` setting. Hooks turn it on f
 step, so the optimizer's class, its groups and its `state_dict` stay stock's.
 """
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ def _is_like(tensor: object, parameter: Tensor) -> bool:
         _C.is_plain_tensor(tensor)
         and isinstance(tensor, Tensor)
         and tensor.is_cpu
+        and not tensor.is_neg()
         and (tensor.dtype, tensor.shape) == (parameter.dtype, parameter.shape)
         and (
             tensor.is_contiguous()
@@ -33,6 +35,18 @@ def _is_like(tensor: object, parameter: Tensor) -> bool:
             else tensor.is_contiguous(memory_format=torch.channels_last)
         )
     )
+
+
+def _is_counter(step: object) -> bool:
+    """Checkpoints hold other kinds too, which only the plain steps take."""
+    floats = torch.float32, torch.float64
+    return type(step) is Tensor and step.is_cpu and step.dtype in floats and step.dim() == 0
+
+
+def _overlap(tensors: Iterable[Tensor]) -> bool:
+    """Each is dense. The kernels order their reads and writes otherwise than the plain steps do."""
+    spans = sorted((tensor.data_ptr(), tensor.nbytes) for tensor in tensors)
+    return any(a + size > b for (a, size), (b, _) in itertools.pairwise(spans))
 
 
 def _can_fuse(optimizer: Optimizer, group: Group) -> bool:
@@ -43,20 +57,29 @@ def _can_fuse(optimizer: Optimizer, group: Group) -> bool:
         return False
     if any(isinstance(value, Tensor) for value in (*group.values(), *group.get("betas", ()))):
         return False
-    has_buffers = set()
+    is_sgd = type(optimizer) is SGD
+    has_momentum = set()
+    tensors: list[Tensor] = []
     for parameter in group["params"]:
         if parameter.grad is None:
             continue
-        state = optimizer.state.get(parameter, {})
-        buffers = [value for name, value in state.items() if name != "step" and value is not None]
-        has_buffers.add(bool(buffers))
         # In low precision they round otherwise than the plain steps do.
         if parameter.dtype not in (torch.float32, torch.float64):
             return False
-        if not all(_is_like(t, parameter) for t in (parameter, parameter.grad, *buffers)):
+        state = optimizer.state.get(parameter, {})
+        buffers = [value for name, value in state.items() if name != "step" and value is not None]
+        own = parameter, parameter.grad, *buffers
+        if not all(_is_like(tensor, parameter) for tensor in own):
+            return False
+        tensors += own
+        if is_sgd:
+            has_momentum.add(state.get("momentum_buffer") is not None)
+        elif _is_counter(state.get("step")):
+            tensors.append(state["step"])
+        elif state or torch.get_default_dtype() is torch.float64:  # a new one would be float32
             return False
     # SGD's kernel starts the momentum of all parameters, or of none.
-    return type(optimizer) is not SGD or len(has_buffers) < 2
+    return len(has_momentum) < 2 and not _overlap(tensors)
 
 
 def _turn_on(optimizer: Optimizer) -> None:
@@ -117,5 +140,7 @@ def set_fused_step(optimizer: Optimizer, enabled: bool) -> None:
                 del hooks[key]
     if enabled and type(optimizer) in (SGD, Adam, AdamW, Adagrad):
         optimizer.register_step_pre_hook(_before_step)
-        optimizer.register_step_post_hook(_after_step)
+        handle = optimizer.register_step_post_hook(_after_step)
+        # First, so that no other hook sees the setting.
+        state["_optimizer_step_post_hooks"].move_to_end(handle.id, last=False)
         optimizer.register_state_dict_pre_hook(_before_saving)
