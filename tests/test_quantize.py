@@ -5,6 +5,7 @@ import io
 import json
 import pickle
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,7 @@ import torchvision
 from blocks import randomize
 from reference import assert_same
 from torch import nn
+from torch.utils.data import TensorDataset
 from transformers.pytorch_utils import Conv1D
 
 import intel_ext
@@ -255,6 +257,48 @@ def test_parents_that_read_a_weight_still_work(config):
             write()
 
 
+WRITES = {
+    "numpy": lambda w: w.detach().numpy().fill(0),
+    "numpy of a view": lambda w: w[1:].t().numpy().fill(0),
+    "asarray": lambda w: np.asarray(w).fill(0),
+    "dlpack": lambda w: torch.from_dlpack(w).zero_(),
+    "reshape": lambda w: w.reshape(-1).zero_(),
+    "chunk": lambda w: w.chunk(2)[1].zero_(),
+    "to": lambda w: w.to(torch.float32).contiguous().zero_(),
+    "out": lambda w: torch.zeros(19, 45, out=w),
+    "outs": lambda w: torch.frexp(torch.ones(19, 45), out=(w, torch.empty(0).int())),
+    "foreach": lambda w: torch._foreach_zero_([torch.ones(1), w]),
+    "set_": lambda w: torch.empty(0).set_(w).zero_(),
+    "data": lambda w: (other := torch.empty(0), setattr(other, "data", w), other.zero_()),
+    "capsule": lambda w: torch.from_dlpack(torch.utils.dlpack.to_dlpack(w)).zero_(),
+    "apply_": lambda w: w.apply_(abs),
+    "storage": lambda w: w.storage().fill_(0),
+}
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("write", WRITES)
+def test_no_write_to_a_quantized_weight_is_lost(write, inference):
+    layer = quantize(mlp(), Dynamic())[4]
+    with torch.inference_mode(inference):
+        with pytest.raises(
+            (RuntimeError, ValueError), match=r"quantized layer|read-only|data pointer"
+        ):
+            WRITES[write](layer.weight)
+        for own in (layer.weight.clone(), layer.weight.double(), copy.deepcopy(layer.weight)):
+            assert own.any() and not own.zero_().any()
+        assert torch.equal(torch.empty(19, 45).copy_(layer.weight), layer.weight + 0)
+
+
+def test_a_layer_with_extra_state_stays_in_floats():
+    class Counted(nn.Linear):
+        def get_extra_state(self):
+            return 7
+
+    small = quantize(nn.Sequential(Counted(8, 8), nn.Linear(8, 8)), Dynamic())
+    assert small.state_dict()["0._extra_state"] == 7
+
+
 def test_a_tied_embedding_is_stored_once_with_eight_bits():
     model = nn.Sequential(nn.Embedding(50, 40), nn.Linear(40, 40), nn.Linear(40, 50, False))
     model[2].weight = model[0].weight
@@ -335,6 +379,33 @@ def test_a_backward_pass_is_refused():
         small(torch.randn(2, 70, requires_grad=True)).sum().backward()
 
 
+class TwoInputs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(9, 8)
+        self.words, self.state, self.unused = (nn.Linear(8, 8) for _ in range(3))
+
+    def forward(self, tokens, state):
+        return self.words(self.table(tokens)) + self.state(state)
+
+
+def test_a_calibration_that_learnt_nothing_names_the_cause():
+    model, tokens, state = TwoInputs(), torch.arange(9), torch.zeros(9, 8)
+    for skip, batch, message in (
+        ([], (tokens, state), "gave 'state' nothing but zeros"),
+        (["state"], (0 * tokens, state), "data is all zeros"),
+        (["state", "words"], (tokens, state), "none of the layers that skip leaves.*'unused'"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            quantize(model, Static(skip=skip), [batch])
+        prepared = intel_ext.quantization.prepare(model, Static(skip=skip))
+        prepared(*batch)
+        with pytest.raises(ValueError, match=message):
+            intel_ext.quantization.convert(prepared)
+    small = quantize(model, Static(skip=["state"]), [(0 * tokens, state), (tokens, state)])
+    assert error(small(tokens, state + 1), model(tokens, state + 1)) < 0.02
+
+
 def failing():
     yield torch.randn(2, 70)
     raise OSError("the disk is gone")
@@ -350,6 +421,9 @@ def failing():
         (Static(), [torch.ones(2, 3)], "batch 0 failed"),
         (Static(), failing, "the disk is gone"),
         (Static(), 5, "an iterable of batches"),
+        (Static(), TensorDataset(torch.ones(2, 70)), "DataLoader, but got TensorDataset"),
+        (Static(), [[torch.ones(2, 70), torch.ones(2)]], "as 2 argument.*labels left out"),
+        (SmoothQuant(), [torch.zeros(2, 70)], "data is all zeros"),
         (Dynamic(), [torch.ones(70)], "takes no calibration"),
         (Dynamic(skip=["fc"]), None, "no module has such a name"),
         (Dynamic(skip=["*"]), None, "no float layer"),

@@ -1,25 +1,31 @@
 """IPEX's spellings of quantization, in which the caller runs the calibration."""
 
 import enum
-import json
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from ..copying import copy_model
-from ..quantization.calibration import InputRounding, Observer, chosen_roundings, needs_calibration
-from ..quantization.candidates import Candidate, find_candidates
+from ..optimize import check_model
+from ..quantization.calibration import (
+    InputRounding,
+    Observer,
+    Samples,
+    chosen_roundings,
+    needs_calibration,
+)
+from ..quantization.candidates import find_candidates
 from ..quantization.configs import Config, Dynamic, SmoothQuant, Static, WeightOnly
 from ..quantization.conversion import check_arguments, convert_layers
+from ..quantization.summary import read_summary, write_summary
+from .qconfigs import as_config, check_int8
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _STATE = "_intel_ext_prepared"
-_SUMMARY_VERSION = 1
 
 default_static_qconfig = default_static_qconfig_mapping = Static()
 default_dynamic_qconfig = default_dynamic_qconfig_mapping = Dynamic()
@@ -46,7 +52,16 @@ def get_smooth_quant_qconfig_mapping(
     wei_ic_observer: object = None,
     share_weight_observers: bool = True,
 ) -> SmoothQuant:
-    """The observers are always min-max."""
+    """The observers must ask for int8. Ranges are always min-max."""
+    observers = {
+        "act_observer": act_observer,
+        "act_ic_observer": act_ic_observer,
+        "wei_observer": wei_observer,
+        "wei_ic_observer": wei_ic_observer,
+    }
+    for name, observer in observers.items():
+        if observer is not None:
+            check_int8(f"get_smooth_quant_qconfig_mapping: {name}", observer)
     return SmoothQuant(alpha)
 
 
@@ -58,90 +73,48 @@ def get_weight_only_quant_qconfig_mapping(
     group_size: int = -1,
     weight_qscheme: object = None,
 ) -> WeightOnly:
+    """The two schemes only say where scales lie, and have no effect."""
     widths: dict[object, Any] = {WoqWeightDtype.INT8: 8, torch.qint8: 8}
     widths |= {WoqWeightDtype.INT4: 4, torch.quint4x2: 4}
-    if weight_dtype not in widths:
+    # A plain 2 equals INT4, and would more likely mean two bits.
+    if not isinstance(weight_dtype, WoqWeightDtype | torch.dtype) or weight_dtype not in widths:
         raise ValueError(f"weight_dtype must be INT8 or INT4, but got {weight_dtype!r}")
-    rounds = WoqLowpMode(lowp_mode) is not WoqLowpMode.NONE
+    rounds = WoqLowpMode(lowp_mode) is WoqLowpMode.INT8
     return WeightOnly(widths[weight_dtype], None if group_size == -1 else group_size, rounds)
-
-
-def _as_config(configure: Any) -> Any:
-    """Ours for a `QConfig` or `QConfigMapping` of torch.ao, by its observer of activations."""
-    if hasattr(configure, "global_qconfig"):
-        by_name = getattr(configure, "module_name_qconfigs", {})
-        others = [
-            getattr(configure, f"{k}_qconfigs", ()) for k in ("object_type", "module_name_regex")
-        ]
-        if any(by_name.values()) or any(others):
-            raise ValueError("a QConfigMapping may have only a global QConfig, and None for names")
-        skip, configure = tuple(by_name), configure.global_qconfig
-    else:
-        skip = ()
-    if not callable(getattr(configure, "activation", None)):
-        return configure
-    observer = configure.activation()
-    if getattr(observer, "is_dynamic", False) or "Placeholder" in type(observer).__name__:
-        return Dynamic(skip=skip)
-    return Static("histogram" if hasattr(observer, "histogram") else "minmax", skip=skip)
 
 
 class _Prepared:
     """What `convert` needs. It is an attribute of the model, and is copied with it."""
 
-    def __init__(self, config: Config, candidates: list[Candidate]) -> None:
+    samples: Samples | None = None  # which an older pickle lacks
+
+    def __init__(self, model: nn.Module, config: Config) -> None:
         self.config = config
-        self.candidates = candidates
-        self.observers = [Observer(c, config) for c in candidates if needs_calibration(config)]
+        self.candidates = find_candidates("prepare", model, config)
+        self.observers = [Observer(c, config) for c in self.candidates if needs_calibration(config)]
         self.loaded: dict[str, InputRounding] | None = None
         self.hooks = [
             c.module.register_forward_pre_hook(observer, with_kwargs=True)
-            for c, observer in zip(candidates, self.observers, strict=False)
+            for c, observer in zip(self.candidates, self.observers, strict=False)
         ]
+        if self.observers:
+            self.samples = Samples()
+            self.hooks.append(model.register_forward_pre_hook(self.samples, with_kwargs=True))
 
     def inputs(self, caller: str) -> dict[str, InputRounding] | None:
         if not self.observers or self.loaded:
             return self.loaded
-        chosen = chosen_roundings(self.candidates, self.observers, self.config)
-        if not chosen:
+        samples = self.samples or Samples()
+        if not samples.calls and all(observer.ranges is None for observer in self.observers):
             raise ValueError(f"{caller}: no calibration: call the prepared model on real inputs")
-        return chosen
+        return chosen_roundings(caller, self.candidates, self.observers, samples, self.config)
 
     def save_qconf_summary(self, qconf_summary: str | os.PathLike[str]) -> None:
-        layers = {
-            name: {key: None if t is None else t.tolist() for key, t in vars(rounding).items()}
-            for name, rounding in (self.inputs("save_qconf_summary") or {}).items()
-        }
-        summary = {"intel_ext.calibration": _SUMMARY_VERSION, "layers": layers}
-        Path(qconf_summary).write_text(json.dumps(summary, indent=1))
+        inputs = self.inputs("save_qconf_summary") or {}
+        write_summary(qconf_summary, self.candidates, self.config, inputs)
 
     def load_qconf_summary(self, qconf_summary: str | os.PathLike[str]) -> None:
-        start = f"load_qconf_summary: {qconf_summary}"
-        try:
-            summary = json.loads(Path(qconf_summary).read_bytes())
-            version = summary["intel_ext.calibration"]
-            layers = {} if version != _SUMMARY_VERSION else summary["layers"]
-            loaded = {name: _input_rounding(**layer) for name, layer in layers.items()}
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
-            raise ValueError(f"{start} is damaged, or was not written by intel_ext") from error
-        if version != _SUMMARY_VERSION:
-            raise ValueError(f"{start} has format version {version}: upgrade intel_ext")
-        channels = {c.name: c.channels for c in self.candidates if self.observers}
-        for name, rounding in loaded.items():
-            if channels.get(name) != len(rounding.means):
-                raise ValueError(f"{start} is for another model: {name!r} is no such layer here")
-        self.loaded = loaded or None
-
-
-def _input_rounding(grid: Any, means: Any, smoothing: Any) -> InputRounding:
-    scale, zero = grid
-    values = [
-        torch.tensor(v, dtype=torch.float32) for v in (grid, means, smoothing or [1] * len(means))
-    ]
-    in_range = scale > 0 and zero in range(256) and values[2].min() > 0
-    if not (in_range and torch.cat(values).isfinite().all() and len(values[2]) == len(means)):
-        raise ValueError("a value is out of range")
-    return InputRounding(values[0], values[1], values[2] if smoothing else None)
+        self.loaded = read_summary(qconf_summary, self.candidates, self.config) or None
 
 
 def prepare(
@@ -153,13 +126,14 @@ def prepare(
     example_kwarg_inputs: Mapping[str, Any] | None = None,
 ) -> Model:
     """Returns a model that notes its layers' inputs when it is called. It needs no examples."""
-    config = _as_config(configure)
+    check_model("prepare", model)
+    config = as_config(configure, model)
     check_arguments("prepare", model, config, inplace)
     if _STATE in vars(model):
         raise ValueError("prepare: the model is prepared already")
     if not inplace:
         model = copy_model(model, {})
-    state = _Prepared(config, find_candidates("prepare", model, config))
+    state = _Prepared(model, config)
     vars(model.eval()).update(
         {_STATE: state},
         save_qconf_summary=state.save_qconf_summary,

@@ -3,17 +3,27 @@
 Pickled models name these classes and hold their attributes, which must stay as they are.
 """
 
+import json
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..ops.quantized_call import quantized_layer
+from .pretrained import block_saving, refuse_if_saving
 
 TENSORS = ("weight_levels", "weight_scale", "weight_zero", "input_grid", "smoothing", "bias")
+# What a layer's tensors mean. Layers that differ in these may have tensors of equal shapes.
+_SETTINGS = ("scheme", "rounding", "group_size", "weight_shape", "window")
+# Methods of a tensor that reach its memory without the dispatcher.
+_WRITERS = ("__setitem__", "apply_", "map_", "map2_")
+_SHARERS = ("__dlpack__", "share_memory_", "storage")
+_READERS = ("numpy", "tolist", "__array__", "__reduce_ex__", "__deepcopy__", "map_", "map2_")
+_NO_MEMORY = "a quantized layer's weight has no memory to share: clone() it"
 
 
 class QuantizedModule(nn.Module):
@@ -99,6 +109,70 @@ class QuantizedModule(nn.Module):
         self.dtype = self.anchor.dtype
         return self
 
+    def get_extra_state(self) -> Tensor:
+        """JSON in a tensor, which survives wherever a `state_dict` is kept."""
+        refuse_if_saving()
+        record = {name: getattr(self, name) for name in (*_SETTINGS, "factor", "weight_error")}
+        return torch.frombuffer(bytearray(json.dumps(record).encode()), dtype=torch.uint8)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        record = _record(state)
+        self.factor, self.weight_error = record["factor"], record["weight_error"]
+        self.dtype = self.anchor.dtype
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        errors: list[str] = rest[-1]
+        key = f"{prefix}_extra_state"
+        if key not in state_dict:  # 0.1.0 wrote none
+            state_dict[key] = self.get_extra_state()
+            if f"{prefix}weight_levels" in state_dict and self._has_look_alikes():
+                warnings.warn(
+                    f"the state_dict has no {key!r}, and its shapes fit several group sizes: "
+                    f"the layer is wrong unless it was saved with group_size={self.group_size}",
+                    stacklevel=2,
+                )
+        if misfit := self._misfit(state_dict, prefix):
+            errors.append(misfit)
+        else:
+            super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _has_look_alikes(self) -> bool:
+        """Whether another group size would cut the inputs elsewhere, into as many groups."""
+        if not self.group_size or (groups := self.weight_scale.shape[1]) == 1:
+            return False
+        neighbours = self.group_size - 32, self.group_size + 32
+        return any(size and -(-self.weight_shape[1] // size) == groups for size in neighbours)
+
+    def _misfit(self, state_dict: Any, prefix: str) -> str | None:
+        if f"{prefix}weight" in state_dict:
+            return f"{prefix}weight is for a float layer: load it first, and then quantize"
+        key, ours = f"{prefix}_extra_state", _record(self.get_extra_state())
+        try:
+            theirs = _record(state_dict[key])
+        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError):
+            return f"{key} is damaged"
+        for name in _SETTINGS:
+            if theirs[name] != ours[name]:
+                return f"{key} has {name}={theirs[name]!r}, but this layer has {ours[name]!r}"
+        for name, own in self.named_buffers(recurse=False):
+            dtype = getattr(state_dict.get(prefix + name), "dtype", own.dtype)
+            if name != "bias" and dtype != own.dtype:
+                return f"{prefix}{name} must be {own.dtype}, but was cast to {dtype}"
+        return None
+
+
+def _record(state: Tensor) -> dict[str, Any]:
+    record = json.loads(bytes(state.tolist()))
+    numbers = {name: float(record[name]) for name in ("factor", "weight_error")}
+    return {name: record[name] for name in _SETTINGS} | numbers
+
+
+def protect(model: nn.Module) -> None:
+    """Has every module with a quantized layer below it refuse `save_pretrained` and its kin."""
+    for module in model.modules():
+        if any(isinstance(below, QuantizedModule) for below in module.modules()):
+            block_saving(module)
+
 
 class QuantizedLayer(QuantizedModule):
     """A linear layer or a convolution."""
@@ -155,6 +229,11 @@ class _LazyWeight(Tensor):
             cls, like.shape, like.stride(), dtype=like.dtype, device=device
         )
         self._compute, self._owner = compute, owner
+        # `to_dlpack` and `other.data = weight` ask no Python code, and would get a null pointer.
+        if forbid := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
+            forbid(torch._C._storage_address(self), _NO_MEMORY)
+        else:  # an older torch
+            torch._C._set_throw_on_mutable_data_ptr(self)
         return self
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -169,26 +248,49 @@ class _LazyWeight(Tensor):
             fits = isinstance(owner, QuantizedLayer) and owner.rounding != "static"
             if fits and not owner.transposed_weight and bias is owner.bias:
                 return owner.forward(args[0])
-        if func in (Tensor.__setitem__, Tensor.data.__set__) and type(args[0]) is cls:  # type: ignore[attr-defined]
-            raise _read_only()
-        if getattr(func, "__name__", "") in ("numpy", "tolist", "__array__", "__reduce_ex__"):
-            args = tree_map_only(cls, lambda lazy: lazy._compute(), args)
+        name = getattr(func, "__name__", "")
+        if type(args[0] if args else None) is cls:
+            if name in _WRITERS or func == Tensor.data.__set__:  # type: ignore[attr-defined]
+                raise _read_only()
+            if name in _SHARERS:
+                raise RuntimeError(_NO_MEMORY)
+            if name == "data_ptr":  # as on the meta device, for code that looks for ties
+                return 0
+        if name in _READERS:
+            args = tuple(a._compute() if type(a) is cls else a for a in args)
         with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **kwargs or {})
+            result = func(*args, **kwargs or {})
+        if name in ("numpy", "__array__") and not result.flags.owndata:
+            result.flags.writeable = False
+        return result
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func._schema.is_mutable and type(args[0]) is cls:
-            raise _read_only()
+        for index, argument in enumerate(func._schema.arguments):
+            if argument.alias_info is not None and argument.alias_info.is_write:
+                written = args[index] if index < len(args) else (kwargs or {}).get(argument.name)
+                if any(type(leaf) is cls for leaf in tree_leaves(written)):
+                    raise _read_only()
         if func is torch.ops.aten.detach.default:  # also `.data`
             return cls(args[0]._compute, args[0], args[0].device, args[0]._owner)
-        args, kwargs = tree_map_only(cls, lambda lazy: lazy._compute(), (args, kwargs))
-        result = func(*args, **kwargs or {})
-        if func.is_view and not func.has_kernel_for_dispatch_key("CompositeImplicitAutograd"):
-            return tree_map_only(Tensor, lambda view: cls(lambda: view, view, view.device), result)
-        return result
+        computed: list[Tensor] = []
+
+        def compute(lazy: _LazyWeight) -> Tensor:
+            computed.append(lazy._compute())
+            return computed[-1]
+
+        # The schema cannot tell: `reshape` and `to` give a view only at times.
+        def guarded(result: Tensor) -> Tensor:
+            if not any(torch._C._is_alias_of(result, weight) for weight in computed):
+                return result
+            if func._schema.is_mutable:  # `set_`
+                raise _read_only()
+            return cls(lambda: result, result, result.device)
+
+        args, kwargs = tree_map_only(cls, compute, (args, kwargs))
+        return tree_map_only(Tensor, guarded, func(*args, **kwargs or {}))
 
 
 def _read_only() -> RuntimeError:

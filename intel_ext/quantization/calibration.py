@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from ..rehearsal import as_arguments, rehearse
 from .candidates import Candidate
@@ -15,6 +16,8 @@ _BINS = 4096
 _LIMITS_TRIED = 200
 # Keeps a channel that calibration never excited from being scaled up without bound.
 _LEAST_SHARE = 1e-3
+_NAMES_SHOWN = 4
+_A_BATCH = "a tensor, a tuple of arguments or a dict of keywords, with the labels left out"
 
 
 @dataclass(frozen=True)
@@ -100,25 +103,74 @@ class Observer:
         return InputRounding(_grid(low, high), (self.sums / self.rows).float(), smoothing)
 
 
+class Samples:
+    """A forward pre-hook of the whole model. It notes whether the model was given any data."""
+
+    def __init__(self) -> None:
+        self.calls = 0  # but for those on empty tensors
+        self.has_values = False
+
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        leaves = tree_leaves((args, kwargs))
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        self.calls += not tensors or any(t.numel() for t in tensors)
+        # What is no plain tensor may hold anything.
+        plain = [t for t in tensors if t.layout == torch.strided and not t.is_nested]
+        blank = [leaf for leaf in leaves if isinstance(leaf, bool | None)]
+        opaque = not plain or len(plain) + len(blank) < len(leaves)
+        self.has_values = self.has_values or opaque or any(t.any() for t in plain)
+
+
+def listed(names: Iterable[str]) -> str:
+    shown = [repr(name) for name in names]
+    more = len(shown) - _NAMES_SHOWN
+    return ", ".join(shown[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
 def needs_calibration(config: Config) -> bool:
     return isinstance(config, Static | SmoothQuant)
 
 
 def chosen_roundings(
-    candidates: list[Candidate], observers: list[Observer], config: Config
+    caller: str,
+    candidates: list[Candidate],
+    observers: list[Observer],
+    samples: Samples,
+    config: Config,
 ) -> dict[str, InputRounding]:
-    """For each layer that was called."""
+    """For each layer that was called. Raises if what they saw says nothing of real inputs."""
+    ranges = {o.name: torch.cat(o.ranges) for o in observers if o.ranges is not None}
+    if not ranges and not samples.calls:
+        raise ValueError(f"{caller}: the calibration data is empty")
+    if not ranges:
+        raise ValueError(
+            f"{caller}: in eval mode the model called none of the layers that "
+            f"{'skip leaves' if config.skip else 'there are'} to quantize: "
+            f"{listed(c.name for c in candidates)}"
+        )
+    if samples.calls and not samples.has_values:
+        raise ValueError(f"{caller}: the calibration data is all zeros: use real inputs")
+    if idle := [name for name, extremes in ranges.items() if not extremes.any()]:
+        raise ValueError(
+            f"{caller}: calibration gave {listed(idle)} nothing but zeros, so every input would "
+            "be rounded to zero: use real inputs, or skip such layers"
+        )
     pairs = zip(candidates, observers, strict=True)
     return {
         c.name: chosen for c, observer in pairs if (chosen := observer.choose(c.weight, config))
     }
 
 
-def _call(model: nn.Module, index: int, batch: Any) -> None:
+def _call(model: nn.Module, index: int, batch: Any, samples: Samples) -> None:
+    args, kwargs = as_arguments(batch)
     try:
-        rehearse(model, *as_arguments(batch))
+        rehearse(model, args, kwargs)
     except Exception as error:
-        raise ValueError(f"quantize: calibration batch {index} failed: {error}") from error
+        raise ValueError(
+            f"quantize: calibration batch {index} failed: {error}\n"
+            f"It was passed as {len(args) + len(kwargs)} argument(s). A batch is {_A_BATCH}"
+        ) from error
+    samples(model, args, kwargs)
 
 
 def calibrate(
@@ -133,23 +185,21 @@ def calibrate(
         batches = [batches]
     if not isinstance(batches, Iterable):
         raise TypeError(
-            f"quantize: calibration must be an iterable of batches, but got {batches!r}"
+            f"quantize: calibration must be an iterable of batches, such as a list or a "
+            f"DataLoader, but got {type(batches).__name__}. A batch is {_A_BATCH}"
         )
     observers = [Observer(candidate, config) for candidate in candidates]
     modes = [(module, module.training) for module in model.modules()]
-    hooks = []
+    samples, hooks = Samples(), []
     try:
         model.eval()
         for candidate, observer in zip(candidates, observers, strict=True):
             hooks.append(candidate.module.register_forward_pre_hook(observer, with_kwargs=True))
         for index, batch in enumerate(batches):
-            _call(model, index, batch)
+            _call(model, index, batch, samples)
     finally:
         for hook in hooks:
             hook.remove()
         for module, training in modes:
             module.training = training
-    chosen = chosen_roundings(candidates, observers, config)
-    if not chosen:
-        raise ValueError("quantize: the calibration data is empty, or reached no layer")
-    return chosen
+    return chosen_roundings("quantize", candidates, observers, samples, config)

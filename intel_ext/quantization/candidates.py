@@ -55,6 +55,10 @@ def window_of(module: Any) -> tuple[Any, ...]:
     return tuple(module.stride), tuple(padding), tuple(module.dilation), module.groups
 
 
+def has_extra_state(module: nn.Module) -> bool:
+    return type(module).get_extra_state is not nn.Module.get_extra_state
+
+
 class _OpNames(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
@@ -111,6 +115,8 @@ def _candidate(name: str, module: nn.Module, config: Config) -> Candidate | None
     if type(weight) is not nn.Parameter or not weight.is_floating_point() or not weight.numel():
         return None
     if module._modules or "forward" in vars(module):
+        return None
+    if has_extra_state(module):  # which a quantized layer would lose
         return None
     forward = type(module).forward
     if isinstance(module, nn.Embedding):

@@ -12,7 +12,7 @@ from ..capture import runner
 from ..capture.standins import is_constant
 from ..copying import copy_model, rebind_functions
 from ..fusion import Options
-from ..nn.quantized import QuantizedEmbedding, QuantizedLayer, QuantizedModule
+from ..nn.quantized import QuantizedEmbedding, QuantizedLayer, QuantizedModule, protect
 from ..optimize import apply_options, check_model
 from .calibration import InputRounding, calibrate, needs_calibration
 from .candidates import Candidate, find_candidates, window_of
@@ -158,4 +158,5 @@ def assemble(
     if memo is not None:
         rebind_functions(model, memo)
     apply_options(model.eval(), found.options if found else Options())
+    protect(model)
     return model

@@ -2,7 +2,7 @@
 
 import json
 import os
-import uuid
+import re
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..nn.quantized import TENSORS, QuantizedEmbedding, QuantizedLayer, QuantizedModule
 from ..optimize import check_model
+from .atomic import write_atomically
 from .candidates import window_of
 from .conversion import assemble
 
@@ -44,8 +45,6 @@ def _record(layer: QuantizedModule) -> dict[str, Any]:
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Writes every tensor of a quantized model. An old file is replaced only by a whole one."""
-    from safetensors.torch import save_file
-
     check_model("save", model)
     layers = {n: _record(m) for n, m in model.named_modules() if isinstance(m, QuantizedModule)}
     if not layers:
@@ -66,19 +65,20 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         tensors[name] = (tensor.clone() if storage in storages else tensor).detach().contiguous()
         storages.add(storage)
 
-    path = Path(path).resolve()
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     header = {"version": _VERSION, "layers": layers, "ties": ties}
+    write_atomically("save", path, lambda file: _write(file, tensors, {_KEY: json.dumps(header)}))
+
+
+def _write(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
     try:
-        partial.touch()
-        mode = partial.stat().st_mode
-        save_file(tensors, partial, {_KEY: json.dumps(header)})
-        partial.chmod(mode)  # safetensors may make it private
-        partial.replace(path)
-    except OSError as error:
-        raise type(error)(error.errno, f"save: {error.strerror}", str(path)) from None
-    finally:
-        partial.unlink(missing_ok=True)
+        save_file(tensors, path, metadata)
+    except SafetensorError as error:  # it has a full disk's number only in its text
+        if number := re.search(r"(?:os error|code:) (\d+)", str(error)):
+            raise OSError(int(number[1]), os.strerror(int(number[1]))) from None
+        raise
 
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
