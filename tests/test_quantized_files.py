@@ -8,8 +8,10 @@ import pickle
 import resource
 import stat
 import warnings
+from collections import OrderedDict, defaultdict
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -82,10 +84,11 @@ def test_files_of_format_version_1_still_open(name):
 
 def rewrite(path, edit):
     with safe_open(path, "pt") as file:
-        header = json.loads(file.metadata()["intel_ext.quantized"])
+        metadata = file.metadata()
+    header = json.loads(metadata["intel_ext.quantized"])
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     edit(header, tensors)
-    save_file(tensors, path, {"intel_ext.quantized": json.dumps(header)})
+    save_file(tensors, path, metadata | {"intel_ext.quantized": json.dumps(header)})
 
 
 @pytest.mark.parametrize("kept", [0, 5, 300, -1])
@@ -98,7 +101,10 @@ def test_a_truncated_file_is_refused(path, kept):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda h, t: h.update(version=2), "format version 2.*upgrade"),
+        (lambda h, t: h.update(version=3), "format version 3.*upgrade"),
+        (lambda h, t: h.update(version="1"), "'version' is '1'"),
+        (lambda h, t: t["mix.weight_scale"][-1].zero_(), "'mix'.*weight_scale is not positive"),
+        (lambda h, t: t["mix.weight_levels"][-1].zero_(), "'mix'.*weight_levels is blank"),
         (lambda h, t: h.pop("layers"), "damaged"),
         (lambda h, t: t.pop("mix.weight_scale"), "damaged at layer 'mix'"),
         (lambda h, t: t.pop("conv.input_grid"), "damaged at layer 'conv'"),
@@ -107,14 +113,122 @@ def test_a_truncated_file_is_refused(path, kept):
         (lambda h, t: t.pop("gain"), "another model: only this one has 'gain'"),
     ],
 )
-def test_a_newer_or_damaged_file_is_refused(path, edit, message):
+def test_a_newer_file_or_a_damaged_one_without_checksums_is_refused(path, edit, message):
+    path.write_bytes((DATA / "quantized-1-smoothed.safetensors").read_bytes())
     rewrite(path, edit)
     with pytest.raises(ValueError, match=message):
         load(Net(), path)
 
 
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda h, t: t["norm.bias"].add_(1), "'norm.bias' fails its checksum"),
+        (lambda h, t: t.update(gain=t["gain"].view(torch.int32)), "'gain' fails its checksum"),
+        (lambda h, t: t.pop("mix.bias"), "'mix.bias' is missing"),
+        (lambda h, t: h["layers"]["mix"].update(factor=2), "metadata .* fails its checksum"),
+        (lambda h, t: h.update(version=1), "metadata .* fails its checksum"),
+    ],
+)
+def test_a_changed_tensor_or_setting_is_named(path, edit, message):
+    rewrite(path, edit)
+    with pytest.raises(ValueError, match=message):
+        load(Net(), path)
+
+
+def test_no_flipped_bit_goes_unnoticed(path):
+    whole, model = path.read_bytes(), skeleton()
+    for place in range(0, len(whole), 53):
+        changed = bytearray(whole)
+        changed[place] ^= 1 << place % 8
+        path.write_bytes(changed)
+        with pytest.raises(ValueError, match="load: "):
+            load(model, path)
+
+
+def test_other_kinds_of_file_are_called_what_they_are(path):
+    for zipped in (True, False):
+        torch.save(Net().state_dict(), path, _use_new_zipfile_serialization=zipped)
+        with pytest.raises(ValueError, match=r"read it with torch\.load"):
+            load(Net(), path)
+    path.write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(ValueError, match="Git LFS pointer"):
+        load(Net(), path)
+
+
+class Stateful(Net):
+    def __init__(self, state=None):
+        super().__init__()
+        self.state = state
+
+    def get_extra_state(self):
+        return self.state
+
+    def set_extra_state(self, state):
+        self.state = state
+
+
+def every_kind_of_state():
+    tensor = torch.arange(6.0).view(2, 3)
+    return {
+        "scalars": [None, True, 2**70, 0.1, -float("inf"), 1j, "é", b"\0\xff"],
+        (1, "key"): OrderedDict(b={1}, a=frozenset()),
+        3: (torch.Size([2]), torch.bfloat16, torch.device("cpu")),
+        "tensors": [tensor, tensor.t(), nn.Parameter(tensor), torch.tensor(True), tensor[:0]],
+        "numpy": [np.arange(3, dtype=np.int16)[::-1], np.float64(0.5), np.array(2)],
+    }
+
+
+def test_extra_state_comes_back_as_it_was(path):
+    save(quantize(nn.Sequential(Stateful(every_kind_of_state())), Dynamic()), path)
+    with torch.device("meta"):
+        empty = nn.Sequential(Stateful(torch.ones(1)))
+    assert repr(load(empty, path)[0].state) == repr(every_kind_of_state())
+    assert empty[0].state.is_meta
+    with pytest.raises(ValueError, match=r"only it has '0\._extra_state'"):
+        load(nn.Sequential(Net()), path)
+
+
+def test_extra_state_that_a_file_lacks_is_named(path):
+    with pytest.raises(ValueError, match="only this one has '_extra_state'"):
+        load(Stateful(), path)
+    with pytest.warns(UserWarning, match="version 1.*keeps its own '_extra_state'"):
+        assert load(Stateful(5), DATA / "quantized-1-int4.safetensors").state == 5
+
+
+def test_state_that_no_file_can_hold_is_refused_by_its_key(path):
+    earlier, cycle = path.read_bytes(), []
+    cycle.append(cycle)
+    small = quantize(Stateful(), Dynamic())
+    for state, message in (
+        ({"a": [1, Path()]}, r"_extra_state\['a'\]\[1\] is a PosixPath"),
+        (defaultdict(list), "_extra_state is a defaultdict"),
+        (cycle, "_extra_state contains itself"),
+        (torch.eye(2).to_sparse(), "_extra_state.* is no plain dense tensor"),
+        (torch.ones(1, dtype=torch.complex128), "_extra_state.* is torch.complex128"),
+    ):
+        small.state = state
+        with pytest.raises((TypeError, ValueError), match=message):
+            save(small, path)
+    small.register_state_dict_post_hook(lambda module, state, *rest: state.update(steps=3))
+    with pytest.raises(ValueError, match="'steps' is no parameter"):
+        save(small, path)
+    assert path.read_bytes() == earlier
+
+
+def test_files_of_format_version_2_still_open():
+    loaded = load(Stateful(), DATA / "quantized-2.safetensors")
+    expected = loaded.state.pop("result")
+    assert torch.dist(loaded(TOKENS), expected) < 2e-3 * expected.norm()
+    assert repr(loaded.state) == repr(every_kind_of_state())
+
+
 def test_a_file_for_another_model_is_refused(path):
+    shared, reflecting = Net(), Net()
+    shared.other, reflecting.conv.padding_mode = shared.mix, "reflect"
     for model, reason in (
+        (shared, "shares 'other'"),
+        (reflecting, "'conv' has another stride, padding"),
         (Net(width=24), r"'conv' has a weight of shape \[20, 24, 3\]"),
         (Net(stride=2), "'conv' has another stride"),
         (nn.Linear(2, 2), "no layer 'conv'"),
@@ -141,7 +255,7 @@ def test_a_failed_save_keeps_the_earlier_file(path):
     earlier = path.read_bytes()
     with pytest.raises(ValueError, match="not quantized"):
         save(Net(), path)
-    with pytest.raises(NotImplementedError):
+    with pytest.raises(ValueError, match="is on the meta device"):
         save(load(Net(), path).to("meta"), path)
     with pytest.raises(FileNotFoundError, match="nowhere"):
         save(load(Net(), path), path.parent / "nowhere" / "net")

@@ -231,7 +231,7 @@ class _LazyWeight(Tensor):
         self._compute, self._owner = compute, owner
         # `to_dlpack` and `other.data = weight` ask no Python code, and would get a null pointer.
         if forbid := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
-            forbid(torch._C._storage_address(self), _NO_MEMORY)
+            forbid(torch._C._storage_address(self), _NO_MEMORY)  # type: ignore[attr-defined]
         else:  # an older torch
             torch._C._set_throw_on_mutable_data_ptr(self)
         return self
@@ -283,7 +283,7 @@ class _LazyWeight(Tensor):
 
         # The schema cannot tell: `reshape` and `to` give a view only at times.
         def guarded(result: Tensor) -> Tensor:
-            if not any(torch._C._is_alias_of(result, weight) for weight in computed):
+            if not any(torch._C._is_alias_of(result, weight) for weight in computed):  # type: ignore[attr-defined]
                 return result
             if func._schema.is_mutable:  # `set_`
                 raise _read_only()

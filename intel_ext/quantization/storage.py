@@ -1,8 +1,8 @@
 """A quantized model as one safetensors file, in the format that docs/quantization.md describes."""
 
-import json
 import os
-import re
+import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,14 +11,19 @@ from torch import Tensor, nn
 
 from ..nn.quantized import TENSORS, QuantizedEmbedding, QuantizedLayer, QuantizedModule
 from ..optimize import check_model
-from .atomic import write_atomically
-from .candidates import window_of
+from . import container, extra_state
+from .calibration import listed
+from .candidates import has_extra_state, window_of
 from .conversion import assemble
+from .weights import LEAST_SCALE
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_KEY = "intel_ext.quantized"  # in the file's metadata
-_VERSION = 1
+_EXTRA_STATE = "_extra_state"
+
+
+def _key(module: str, name: str) -> str:
+    return f"{module}.{name}" if module else name
 
 
 def _named_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -43,79 +48,116 @@ def _record(layer: QuantizedModule) -> dict[str, Any]:
     }
 
 
+def _with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
+    """By the state's key. A quantized layer's own is in its record."""
+    return {
+        _key(name, _EXTRA_STATE): module
+        for name, module in model.named_modules()
+        if has_extra_state(module) and not isinstance(module, QuantizedModule)
+    }
+
+
+def _encoded_state(key: str, module: nn.Module, tensors: dict[str, Tensor]) -> Any:
+    """Adds the state's tensors to `tensors`."""
+
+    def keep(tensor: Tensor) -> str:
+        name = f"{key}.{len(tensors)}"
+        tensors[name] = tensor
+        return name
+
+    if type(module).set_extra_state is nn.Module.set_extra_state:
+        raise TypeError(f"save: {key} could never be loaded: its module has no set_extra_state")
+    try:
+        return extra_state.encode(module.get_extra_state(), key, keep)
+    except TypeError as error:
+        raise TypeError(f"save: {error}") from error
+    except RecursionError:
+        raise TypeError(f"save: {key} contains itself") from None
+
+
+def _check_nothing_is_left_out(model: nn.Module, named: dict[str, Tensor]) -> None:
+    """A module or a hook may add entries to a `state_dict`. One that only renames does no harm."""
+    storages = {t.untyped_storage()._cdata for t in named.values() if torch._C._has_storage(t)}
+    for key, value in model.state_dict().items():
+        if key in named or key.rpartition(".")[2] == _EXTRA_STATE:
+            continue
+        has_storage = isinstance(value, Tensor) and torch._C._has_storage(value)
+        if not has_storage or value.untyped_storage()._cdata not in storages:
+            raise ValueError(
+                f"save: the state_dict's {key!r} is no parameter, buffer or extra state, so the "
+                "file would lose it: use torch.save"
+            )
+
+
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Writes every tensor of a quantized model. An old file is replaced only by a whole one."""
+    """Writes a quantized model's tensors and extra state.
+
+    An old file is replaced only by a whole one, and keeps its permissions.
+    """
     check_model("save", model)
-    layers = {n: _record(m) for n, m in model.named_modules() if isinstance(m, QuantizedModule)}
+    layers = {n: m for n, m in model.named_modules() if isinstance(m, QuantizedModule)}
     if not layers:
         raise ValueError("save: the model is not quantized: use the model that quantize() returns")
+    named = _named_tensors(model)
+    _check_nothing_is_left_out(model, named)
     tensors: dict[str, Tensor] = {}
+    states = {k: _encoded_state(k, m, tensors) for k, m in _with_extra_state(model).items()}
     first_names: dict[int, str] = {}
     ties = {}
-    storages = set()
-    anchors = {id(m.anchor) for m in model.modules() if isinstance(m, QuantizedModule)}
-    for name, tensor in _named_tensors(model).items():
+    anchors = {id(layer.anchor) for layer in layers.values()}
+    for name, tensor in named.items():
         if id(tensor) in anchors:
             continue
-        if (first := first_names.setdefault(id(tensor), name)) != name:
+        if (first := first_names.setdefault(id(tensor), name)) == name:
+            tensors[name] = tensor
+        else:
             ties[name] = first
-            continue
-        # safetensors refuses tensors that share memory.
-        storage = tensor.untyped_storage()._cdata
-        tensors[name] = (tensor.clone() if storage in storages else tensor).detach().contiguous()
-        storages.add(storage)
-
-    header = {"version": _VERSION, "layers": layers, "ties": ties}
-    write_atomically("save", path, lambda file: _write(file, tensors, {_KEY: json.dumps(header)}))
+    records = {name: _record(layer) for name, layer in layers.items()}
+    container.write(path, {"layers": records, "ties": ties, "extra_state": states}, tensors)
 
 
-def _write(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-    from safetensors import SafetensorError
-    from safetensors.torch import save_file
-
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor], dict[str, Any] | None]:
+    """The layers' records, the tensors, and the extra states, which version 1 does not hold."""
+    header, stored = container.read(path)
     try:
-        save_file(tensors, path, metadata)
-    except SafetensorError as error:  # it has a full disk's number only in its text
-        if number := re.search(r"(?:os error|code:) (\d+)", str(error)):
-            raise OSError(int(number[1]), os.strerror(int(number[1]))) from None
-        raise
-
-
-def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The records of the layers, and the tensors."""
-    from safetensors import SafetensorError, safe_open
-
-    path.open("rb").close()  # for Python's own errors
-    try:
-        with safe_open(path, "pt") as file:
-            text = (file.metadata() or {}).get(_KEY)
-            if text is None:
-                raise ValueError(f"load: {path} was not written by intel_ext.quantization.save")
-            header = json.loads(text)
-            if header["version"] != _VERSION:
-                raise ValueError(
-                    f"load: {path} has format version {header['version']}, and this release reads "
-                    f"version {_VERSION}: upgrade intel_ext"
-                )
-            # Copies, which do not change with the file.
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        states = None
+        if header["version"] > 1:
+            states = {k: extra_state.decode(v, stored) for k, v in header["extra_state"].items()}
+        tensors = {n: t for n, t in stored.items() if n.rpartition(".")[0] not in (states or ())}
         tensors |= {name: tensors[first] for name, first in header["ties"].items()}
-        return dict(header["layers"]), tensors
-    except (SafetensorError, json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"load: {path} is truncated or damaged ({error})") from error
+        return dict(header["layers"]), tensors, states
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise ValueError(f"load: {path} has a damaged header ({error!r})") from error
+
+
+def _check_levels(layer: QuantizedModule) -> None:
+    """Finds zeroed stretches in a file without checksums: a weight that set a scale has a level."""
+    used = layer.weight_levels.any(3)
+    if layer.group_size:
+        quads = layer.group_size // (4 if layer.weight_zero is None else 8)
+        used = torch.stack([group.any(1) for group in used.split(quads, 1)], 1)
+    else:
+        groups = layer.window[3] if layer.window else 1
+        used = used.any(1).view(groups, -1)[:, : layer.weight_shape[0] // groups].flatten()
+    expected = layer.weight_scale > 2 * LEAST_SCALE
+    if layer.weight_zero is not None:  # without positive weights, all may be at the lowest level
+        expected &= layer.weight_zero < 15
+    if (expected & ~used.bool()).any():
+        raise ValueError("a stretch of its weight_levels is blank")
 
 
 def _layer(name: str, record: Any, tensors: dict[str, Tensor]) -> QuantizedModule:
     """Raises unless its parts fit one another."""
-    own = {key: tensors.get(f"{name}.{key}" if name else key) for key in TENSORS}
+    own = {key: tensors.get(_key(name, key)) for key in TENSORS}
     cls = QuantizedEmbedding if record["embedding"] else QuantizedLayer
     shape, dtype = tuple(record["shape"]), getattr(torch, record["dtype"])
     window = tuple(tuple(part) if isinstance(part, list) else part for part in record["window"])
     settings = shape, record["group_size"], record["rounding"], dtype, float(record["error"])
     layer = cls(own, *settings, window, bool(record["transposed"]))
     layer.factor = float(record["factor"])
-    if not all(t is None or t.isfinite().all() for t in (layer.weight_scale, layer.smoothing)):
-        raise ValueError("a scale is not finite")
+    for key in ("weight_scale", "smoothing"):
+        if (scales := own[key]) is not None and not (scales.isfinite() & (scales > 0)).all():
+            raise ValueError(f"its {key} is not positive and finite")
     if layer.input_grid is not None:
         scale, zero = layer.input_grid.tolist()
         if not 0 < scale < torch.inf or zero not in range(256):
@@ -145,44 +187,72 @@ def _difference(old: Any, new: QuantizedModule) -> str | None:
     if (getattr(old, "bias", None) is None) != (new.bias is None) and not is_static:
         return "differs in having a bias"
     window = old.window if isinstance(old, QuantizedModule) else window_of(old)
-    return "has another stride, padding, dilation or groups" if window != new.window else None
+    if window != new.window or getattr(old, "padding_mode", "zeros") != "zeros":
+        return "has another stride, padding, dilation or groups"
+    return None
 
 
-def _check_attributes(modules: dict[str, nn.Module]) -> None:
-    for prefix, module in modules.items():
+def _check_attributes(model: nn.Module) -> None:
+    for prefix, module in model.named_modules():
         for name, value in vars(module).items():
             if isinstance(value, Tensor) and value.is_meta:
                 raise ValueError(
-                    f"load: {f'{prefix}.{name}'.lstrip('.')!r} is on the meta device, and no file "
+                    f"load: {_key(prefix, name)!r} is on the meta device, and no file "
                     "holds it, since it is neither a parameter nor a buffer"
                 )
+
+
+def _set_extra_states(path: Path, model: nn.Module, states: dict[str, Any] | None) -> None:
+    modules = _with_extra_state(model)
+    if states is None:
+        if modules:
+            warnings.warn(
+                f"load: {path} has format version 1, which holds no extra state: the model keeps "
+                f"its own {listed(modules)}",
+                stacklevel=3,
+            )
+        return
+    _check_same_names(path, modules, states)
+    for key, module in modules.items():
+        module.set_extra_state(states[key])
+
+
+def _for_another_model(path: Path, reason: str) -> ValueError:
+    return ValueError(f"load: {path} is for another model: {reason}")
+
+
+def _check_same_names(path: Path, wanted: dict[str, Any], stored: dict[str, Any]) -> None:
+    for name in sorted(wanted.keys() ^ stored.keys()):
+        raise _for_another_model(
+            path, f"only {'this one' if name in wanted else 'it'} has {name!r}"
+        )
 
 
 def load(model: Model, path: str | os.PathLike[str]) -> Model:
     """Returns a quantized copy of `model` with the file's tensors, optimized and in eval mode.
 
-    Only the structure of `model` counts, so it may be made under `torch.device("meta")`.
+    No parameter or buffer of `model` is read, so it may be made under `torch.device("meta")`.
     """
     check_model("load", model)
     path = Path(path)
-
-    def for_another_model(reason: str) -> ValueError:
-        return ValueError(f"load: {path} is for another model: {reason}")
-
+    for_another_model = partial(_for_another_model, path)
     with torch.inference_mode(False), torch.device("cpu"):
-        records, tensors = _read(path)
+        records, tensors, states = _read(path)
         modules = dict(model.named_modules(remove_duplicate=False))
-        layers = {}
+        layers: dict[nn.Module, QuantizedModule] = {}
         for name, record in records.items():
             try:
                 layer = _layer(name, record, tensors)
+                if states is None:
+                    _check_levels(layer)
             except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
                 raise ValueError(f"load: {path} is damaged at layer {name!r} ({error})") from error
             if name not in modules:
                 raise for_another_model(f"this one has no layer {name!r}")
             if reason := _difference(modules[name], layer):
                 raise for_another_model(f"this one's {name!r} {reason}")
-            layers[modules[name]] = layer
+            if layers.setdefault(modules[name], layer) is not layer:
+                raise for_another_model(f"this one shares {name!r} with another layer")
 
         def left_in_floats(named: dict[str, Tensor]) -> dict[str, Tensor]:
             return {
@@ -190,9 +260,7 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
             }
 
         wanted, stored = left_in_floats(_named_tensors(model)), left_in_floats(tensors)
-        for name in sorted(wanted.keys() ^ stored.keys()):
-            raise for_another_model(f"only {'this one' if name in wanted else 'it'} has {name!r}")
-        _check_attributes(modules)
+        _check_same_names(path, wanted, stored)
         memo: dict[int, Any] = {}
         made: dict[int, Tensor] = {}
         for name, old in wanted.items():
@@ -205,4 +273,8 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
                 new = made.setdefault(id(new), nn.Parameter(new, learns))
             if memo.setdefault(id(old), new) is not new:
                 raise for_another_model(f"this one ties {name!r} to another tensor")
-        return assemble(model, layers, memo)
+        model = assemble(model, layers, memo)
+        with torch.no_grad():
+            _set_extra_states(path, model, states)
+    _check_attributes(model)
+    return model

@@ -14,7 +14,7 @@ BLOCK_INPUTS = 32
 
 # Of a weight at a time: with their temporaries they stay in the cache, and memory stays flat.
 _ELEMENTS_AT_ONCE = 1 << 17
-_LEAST_SCALE = 1e-30
+LEAST_SCALE = 1e-30
 # How many steps of a 4-bit grid a group's range is tried at. Above 15, its extremes are clipped.
 _SPANS = (15.0, 14.5, 15.3, 15.6, 16.0, 16.5)
 
@@ -46,7 +46,7 @@ def _by_output(weight: Tensor, taps: int, channels: int) -> tuple[Tensor, Tensor
     fours = weight.unflatten(1, (-1, 2, 2, 2))  # of each eight: quad, pair, element
     sums = [side.clamp(min=0).sum((2, 4)).amax((1, 2)) for side in (fours, -fours)]
     # Rounding adds under 1 to each of the four.
-    scale = (torch.maximum(*sums) / 124).clamp(min=_LEAST_SCALE)
+    scale = (torch.maximum(*sums) / 124).clamp(min=LEAST_SCALE)
     exact = weight / scale[:, None]
     levels = exact.round()
     if taps > 1:
@@ -57,7 +57,7 @@ def _by_output(weight: Tensor, taps: int, channels: int) -> tuple[Tensor, Tensor
 def _eight_bits(groups: Tensor) -> tuple[Tensor, Tensor, None, Tensor]:
     # The factor keeps rounding to bf16 from lowering the scale.
     peak = groups.abs().amax(2, keepdim=True)
-    scale = (peak * ((1 + 2**-8) / 127)).clamp(min=_LEAST_SCALE).bfloat16()
+    scale = (peak * ((1 + 2**-8) / 127)).clamp(min=LEAST_SCALE).bfloat16()
     levels = (groups / scale).round()
     return levels, scale, None, levels * scale
 
@@ -71,7 +71,7 @@ def _four_bits(groups: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
     errors, scales, zeros = [], [], []
     for span in _SPANS:
-        scale = (width * (2 / span)).clamp(min=_LEAST_SCALE).bfloat16().float()
+        scale = (width * (2 / span)).clamp(min=LEAST_SCALE).bfloat16().float()
         zero = (7.5 - middle / scale).round().clamp(0, 15)
         missed = levels_on(scale, zero).sub_(zero).mul_(scale).sub_(groups)
         errors.append(torch.linalg.vector_norm(missed, dim=2, keepdim=True))
