@@ -12,8 +12,8 @@ SANITIZED_TESTS = tests/sanitized.py tests/test_kernels.py tests/test_ops.py tes
   tests/test_attention.py tests/test_gradients.py tests/test_detection.py tests/test_embeddings.py \
   tests/test_overrides.py tests/test_recurrent.py tests/test_replay.py tests/test_quantized_kernels.py
 
-.PHONY: build demo test check-full check-arm sanitize sanitize-kernels test-gpu bench bench-gpu \
-  build-gpu docs lint format clean
+.PHONY: build demo test check-full check-arm sanitize sanitize-kernels sanitize-threads test-gpu \
+  bench bench-gpu build-gpu docs lint format clean
 
 build: .venv/installed
 	$(BIN)/python setup.py --quiet build_ext --inplace
@@ -26,7 +26,7 @@ test: build
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(PYTEST_ARGS)
 
 # What takes too long for CI.
-check-full: build check-arm sanitize
+check-full: build check-arm sanitize sanitize-threads
 	$(BIN)/python -m pytest -m full $(PYTEST_ARGS)
 	$(BIN)/intel-ext bench --zoo
 
@@ -54,6 +54,13 @@ sanitize-kernels: .venv/requirements
 	$(BIN)/cmake -S tests/kernels -B build/sanitize/kernels -G Ninja -DINTEL_EXT_SANITIZE=ON
 	$(BIN)/cmake --build build/sanitize/kernels
 	UBSAN_OPTIONS=print_stacktrace=1 build/sanitize/kernels/check
+
+# ThreadSanitizer needs addresses that are not randomized.
+sanitize-threads: .venv/requirements
+	$(BIN)/cmake -S tests/threads -B build/sanitize/threads -G Ninja \
+	  -DINTEL_EXT_TORCH_DIR="$$($(BIN)/python -c 'import torch; print(torch.__path__[0])')"
+	$(BIN)/cmake --build build/sanitize/threads
+	TSAN_OPTIONS=halt_on_error=1:ignore_noninstrumented_modules=1 setarch -R build/sanitize/threads/check
 
 bench: build
 	$(BIN)/pip install --quiet -r benchmarks/requirements.txt

@@ -47,7 +47,7 @@ def serve(contender: str, workload: str, dtype: torch.dtype) -> None:
     after_imports = megabytes("VmRSS")
     model, optimizer, x, labels = load(workload)
     if contender == "intel_ext":
-        model, optimizer = intel_ext.optimize(model, optimizer, dtype, inplace=True)
+        model, optimizer = intel_ext.optimize(model, optimizer, dtype)
     elif contender != "eager" and x.dim() == 4:
         model.to(memory_format=torch.channels_last)
         x = x.contiguous(memory_format=torch.channels_last)

@@ -11,12 +11,13 @@ from torch.optim import Optimizer
 from . import _C, defaults, torchscript
 from .capture import program, runner
 from .copying import copy_model
+from .copying.refusal import CopyRefused
 from .fusion import Options
 from .nn.fused import FusedLayer, check_dtype
 from .optim.copying import check_belongs, copy_optimizer
 from .optim.fused_step import set_fused_step
 from .rehearsal import as_arguments, rehearse
-from .weights import move_into_own_memory, own_weights
+from .weights import move_out_of_files, own_weights
 
 Model = TypeVar("Model", bound=nn.Module)
 Opt = TypeVar("Opt", bound=Optimizer)
@@ -32,7 +33,7 @@ def optimize(
     optimizer: torch.dtype | None = ...,
     dtype: torch.dtype | None = ...,
     level: Level = ...,
-    inplace: bool = ...,
+    inplace: bool | None = ...,
     **switches: Any,
 ) -> nn.Module: ...
 @overload
@@ -41,7 +42,7 @@ def optimize(
     optimizer: Opt,
     dtype: torch.dtype | None = ...,
     level: Level = ...,
-    inplace: bool = ...,
+    inplace: bool | None = ...,
     **switches: Any,
 ) -> tuple[Model, Opt]: ...
 @overload
@@ -50,7 +51,7 @@ def optimize(
     optimizer: torch.dtype | None,
     dtype: Opt,
     level: Level = ...,
-    inplace: bool = ...,
+    inplace: bool | None = ...,
     **switches: Any,
 ) -> tuple[Model, Opt]: ...
 @overload
@@ -59,7 +60,7 @@ def optimize(
     optimizer: torch.dtype | None = ...,
     dtype: torch.dtype | None = ...,
     level: Level = ...,
-    inplace: bool = ...,
+    inplace: bool | None = ...,
     **switches: Any,
 ) -> Model: ...
 
@@ -74,7 +75,8 @@ def optimize(model: Any, *args: Any, **kwargs: Any) -> Any:
         dtype: `torch.bfloat16` or `torch.float16` to compute convolutions and linear layers in.
             Parameters keep their dtype.
         level: "O1" turns each switch below on unless it is False; "O0" off unless it is True.
-        inplace: change `model` itself rather than a copy.
+        inplace: change `model` and `optimizer` themselves rather than copies. That is the default
+            if an optimizer is given.
         conv_bn_folding: apply an eval BatchNorm inside the convolution before it.
         linear_bn_folding: the same for a linear layer.
         weights_prepack: keep a packed copy of each weight that needs one.
@@ -111,7 +113,7 @@ def _optimize(
     optimizer: Any = None,
     dtype: Any = None,
     level: Level = "O1",
-    inplace: bool = False,
+    inplace: bool | None = None,
     *,
     conv_bn_folding: bool | None = None,
     linear_bn_folding: bool | None = None,
@@ -138,8 +140,8 @@ def _optimize(
             "optimize: expected a torch.optim.Optimizer, a torch.dtype or None, "
             f"but got {optimizer!r}"
         )
-    if not isinstance(inplace, bool):
-        raise TypeError(f"optimize: inplace must be True or False, but got {inplace!r}")
+    if not isinstance(inplace, bool | None):
+        raise TypeError(f"optimize: inplace must be True, False or None, but got {inplace!r}")
     options = _options(
         check_dtype("optimize", dtype) or defaults.dtype(),
         level,
@@ -160,8 +162,11 @@ def _optimize(
     if optimizer is not None:
         check_belongs(optimizer, model)
 
+    if inplace is None:
+        inplace = optimizer is not None
     memo: dict[int, Any] = {}
     if not inplace:
+        _check_not_shared(model)
         model = copy_model(model, memo)
     apply_options(model, options, sample_input)
     if optimizer is None:
@@ -206,6 +211,12 @@ def check_model(caller: str, model: object) -> None:
         )
 
 
+def _check_not_shared(model: nn.Module) -> None:
+    for name, p in model.named_parameters():
+        if _C.is_plain_tensor(p) and p.is_cpu and p.requires_grad and p.is_shared():
+            raise CopyRefused(f"{name!r} is in shared memory, where other processes may train it")
+
+
 def _is_on(level: str, name: str, value: object) -> bool:
     if value is not None and not isinstance(value, bool):
         raise TypeError(f"optimize: {name} must be True, False or None, but got {value!r}")
@@ -244,7 +255,7 @@ def apply_options(model: nn.Module, options: Options | None, sample_input: Any =
     if options is None:
         return
     if options.weights_prepack:
-        move_into_own_memory(model, options.dtype)
+        move_out_of_files(model, options.dtype)
     _install(model, options, {})
     for script in torchscript.outermost(model):
         torchscript.fuse(script, options)

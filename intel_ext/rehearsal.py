@@ -2,13 +2,16 @@
 
 import copy
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.utils._pytree import tree_map, tree_map_only
+
+from .snapshot import Snapshot
 
 
 def _copy(argument: object) -> object:
@@ -17,29 +20,7 @@ def _copy(argument: object) -> object:
     try:
         return copy.deepcopy(argument)  # a cache of keys and values, say
     except (TypeError, RuntimeError):
-        return argument
-
-
-@contextmanager
-def _kept_as_it_is(module: nn.Module) -> Iterator[None]:
-    attributes = dict(vars(module))
-    contents = [(v, v.copy()) for v in attributes.values() if type(v) in (list, dict)]
-    buffers = [(b, b.clone()) for b in module.buffers(recurse=False) if b.layout == torch.strided]
-    try:
-        yield
-    finally:
-        runner = {k: v for k, v in vars(module).items() if k == "_call_impl"}
-        vars(module).clear()
-        vars(module).update(attributes | runner)
-        for container, before in contents:
-            if isinstance(container, list):
-                container[:] = before
-            else:
-                container.clear()
-                container.update(before)
-        for buffer, before in buffers:
-            if buffer.is_meta or not torch.equal(buffer, before):
-                buffer.data = before
+        return argument  # and the snapshot holds it
 
 
 def as_arguments(sample: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -54,15 +35,30 @@ def rehearse(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     note_seconds: Callable[[float], object] = lambda seconds: None,
+    observers: Iterable[object] = (),
 ) -> Any:
-    """Arguments, attributes, buffers and the random state are as before, in any mode."""
-    args, kwargs = tree_map(_copy, (args, kwargs))
-    with torch.no_grad(), torch.random.fork_rng(devices=[]), ExitStack() as stack:
-        for module in model.modules():
-            # A lazy module's first call is meant to change it.
-            if not isinstance(module, nn.modules.lazy.LazyModuleMixin):
-                stack.enter_context(_kept_as_it_is(module))
-        start = time.perf_counter()
-        result = model(*args, **kwargs)
-        note_seconds(time.perf_counter() - start)
-        return result
+    """The arguments, the model, what its hooks fill and the random state stay as they were.
+
+    `observers` are hooks that keep what they learn.
+    """
+    given = args, kwargs
+    args, kwargs = tree_map(_copy, given)
+    # A lazy module's first call is meant to change it. It is kept as that leaves it.
+    lazy = [
+        m
+        for m in model.modules()
+        if isinstance(m, LazyModuleMixin) and hasattr(m, "_initialize_hook")
+    ]
+    snapshot = Snapshot(but=(*observers, *lazy))
+    snapshot.add([model, given])
+    with torch.no_grad(), ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        for device in snapshot.devices - {torch.device("cpu")}:
+            stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
+        for module in lazy:
+            stack.enter_context(module.register_forward_pre_hook(snapshot.add_initialized))
+        with snapshot.restored():
+            start = time.perf_counter()
+            result = model(*args, **kwargs)
+            note_seconds(time.perf_counter() - start)
+            return tree_map_only(torch.Tensor, torch.clone, result)  # it may be part of the state

@@ -1,7 +1,7 @@
 """The model's weights: which modules have them, and whether edits to them can be noticed."""
 
+import gc
 import mmap
-from collections import defaultdict
 from collections.abc import Iterator
 
 import torch
@@ -23,40 +23,32 @@ def own_weights(module: nn.Module) -> Iterator[torch.Tensor]:
             yield tensor
 
 
-def _extent(tensor: torch.Tensor) -> range:
-    last = sum(
-        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
+def move_out_of_files(model: nn.Module, dtype: torch.dtype | None) -> None:
+    """Those that need a packed copy: a mapped file, as after `from_pretrained`, cannot be watched.
 
-
-def move_into_own_memory(model: nn.Module, dtype: torch.dtype | None) -> None:
-    """Clones the weights that will be packed, where they lie in memory that cannot be watched.
-
-    That is a mapped file, as after `from_pretrained`. Weights that overlap another tensor or are
-    shared with other processes stay where they are, and are packed on each call.
+    Other memory that torch does not own has an owner who may still use it, and stays where it is.
     """
-    foreign = {
-        id(t): t
-        for t in (*model.parameters(), *model.buffers())
-        if _C.is_plain_tensor(t) and t.is_cpu and t.numel() and not _C.can_be_watched(t)
-    }
-    extents = sorted(((_extent(t), key) for key, t in foreign.items()), key=lambda e: e[0].start)
-    overlaps: dict[int, bool] = defaultdict(bool)
-    reach, holder = 0, 0
-    for extent, key in extents:
-        if extent.start < reach:
-            overlaps[key] = overlaps[holder] = True
-        if extent.stop > reach:
-            reach, holder = extent.stop, key
-
     for module in model.modules():
         for weight in own_weights(module):
-            if foreign.pop(id(weight), None) is None or overlaps[id(weight)] or weight.is_shared():
+            if not (_C.is_plain_tensor(weight) and _C.lies_in_private_file(weight)):
                 continue
             if weight.dim() > 2 or _C.packs_linear_weight(weight, dtype or weight.dtype):
-                with torch.inference_mode(weight.is_inference()):
-                    weight.data = weight.detach().clone()
+                _C.move_into_own_memory(weight)
             elif weight.is_contiguous():
                 # The kernel's prefetches crawl on pages that have not been read yet.
                 weight.detach().view(-1)[:: mmap.PAGESIZE // weight.element_size()].sum()
+
+
+def _note_earlier_loans() -> None:
+    """Of parameters, to NumPy or DLPack. From our import on, csrc/python/loans.cpp sees them."""
+    tensors = [t for t in gc.get_objects() if _C.is_plain_tensor(t) and t.is_cpu]
+    weights = {t.untyped_storage()._cdata for t in tensors if isinstance(t, nn.Parameter)}
+    for alias in tensors if weights else ():
+        storage = alias.untyped_storage()
+        # A capsule holds its tensor, and an array forbids a resize.
+        is_lent = alias._use_count() > 1 or not storage.resizable()
+        if is_lent and storage._cdata in weights and not isinstance(alias, nn.Parameter):
+            _C.note_loan(alias)
+
+
+_note_earlier_loans()

@@ -24,7 +24,7 @@ def ddp_after(model):
 
 def ddp_before(model):
     model = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    return intel_ext.optimize(model, sgd(model), inplace=True)
+    return intel_ext.optimize(model, sgd(model))
 
 
 def sharded(model):
@@ -55,7 +55,7 @@ for name, make in {
     "DDP after": ddp_after,
     "DDP before": ddp_before,
     "FSDP after": lambda model: sharded(intel_ext.optimize(model)),
-    "FSDP before": lambda model: intel_ext.optimize(*sharded(model), inplace=True),
+    "FSDP before": lambda model: intel_ext.optimize(*sharded(model)),
 }.items():
     model, optimizer = make(copy.deepcopy(start))
     halves = [x.chunk(2)[dist.get_rank()] for x in batches]

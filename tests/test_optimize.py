@@ -204,7 +204,7 @@ def test_a_double_model_is_not_lowered(no_grad):
     torch.testing.assert_close(optimize(model, dtype=BF16)(x), model(x))
 
 
-@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize("inplace", [False, None])
 def test_the_returned_optimizer_trains_the_returned_model(inplace):
     x, histories = image(), []
     for optimized in (False, True):

@@ -1,6 +1,7 @@
 """An optimized model is still the same model, and later edits take effect."""
 
 import copy
+import ctypes
 import gc
 import io
 import pickle
@@ -215,9 +216,9 @@ def test_weights_in_foreign_memory_are_never_stale(no_grad):
     assert torch.equal(optimized(x), before * 2)
 
 
-def test_without_prepack_even_an_earlier_numpy_view_is_seen(no_grad):
+def test_without_prepack_even_a_write_through_a_raw_pointer_is_seen(no_grad):
     optimized, x = intel_ext.optimize(conv(bias=False), weights_prepack=False), image()
-    array = optimized.weight.detach().numpy()
+    array = np.ctypeslib.as_array((ctypes.c_float * 576).from_address(optimized.weight.data_ptr()))
     before = optimized(x)
     array *= 2
     assert torch.equal(optimized(x), before * 2)

@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 
+#include <atomic>
 #include <map>
 #include <mutex>
 
@@ -16,21 +17,47 @@
 namespace intel_ext::ops {
 namespace {
 
-// ResNet-50 at batch 32 fits. Only the pages that were used take memory.
+// ResNet-50 at batch 32 fits.
 constexpr size_t kUsualBytes = size_t{512} << 20;
 // ResNet-50 trains in it at batch 96.
 constexpr size_t kTrainingBytes = size_t{8} << 30;
 // malloc keeps smaller blocks by itself.
 constexpr size_t kSmallestBlock = 32 << 10;
+// Linux hands out addresses downwards. The range starts this far below them and grows upwards, so
+// it needs no reservation, which would count against `ulimit`.
+constexpr uintptr_t kDistance = uintptr_t{256} << 30;
+// Under a limit on memory, the range takes no more than one such share of it.
+constexpr size_t kSharesOfLimit = 16;
 
 thread_local int training = 0;
+
+size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
 // Advises the huge pages that lie wholly inside the range.
 void advise(const void* start, size_t bytes, int advice) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(start);
-  const uintptr_t first = (address + cpu::kHugePage - 1) / cpu::kHugePage * cpu::kHugePage;
+  const uintptr_t first = round_up(address, cpu::kHugePage);
   const uintptr_t end = (address + bytes) / cpu::kHugePage * cpu::kHugePage;
   if (first < end) madvise(reinterpret_cast<void*>(first), end - first, advice);
+}
+
+// Exactly there, unless `place` is null. Null if that fails.
+char* map_pages(char* place, size_t bytes) {
+  void* range = mmap(place, bytes, PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (range == MAP_FAILED) return nullptr;
+  if (!place || range == place) return static_cast<char*>(range);
+  munmap(range, bytes);
+  return nullptr;
+}
+
+size_t most_bytes() {
+  size_t most = training ? kTrainingBytes : kUsualBytes;
+  for (const auto resource : {RLIMIT_AS, RLIMIT_DATA}) {
+    rlimit limit;
+    if (getrlimit(resource, &limit) == 0) most = std::min(most, limit.rlim_cur / kSharesOfLimit);
+  }
+  return most;
 }
 
 class Arena {
@@ -41,15 +68,15 @@ class Arena {
 
   // Null if there is no room.
   void* take(size_t bytes) {
-    bytes = (bytes + cpu::kCacheLine - 1) / cpu::kCacheLine * cpu::kCacheLine;
+    bytes = round_up(bytes, cpu::kCacheLine);
     const std::lock_guard lock(mutex);
-    const auto gap = std::ranges::find_if(gaps_, [&](const auto& g) { return g.second >= bytes; });
-    if (gap == gaps_.end()) return nullptr;
-    const auto [start, size] = *gap;
-    if (const size_t reach = start + bytes - first_; reach > allowed_) {
-      if (!training) return nullptr;
-      allowed_ = reach;
+    is_draining_ = false;
+    auto gap = std::ranges::find_if(gaps_, [&](const auto& g) { return g.second >= bytes; });
+    if (gap == gaps_.end()) {
+      if (!grow_to_fit(bytes)) return nullptr;
+      gap = std::prev(gaps_.end());
     }
+    const auto [start, size] = *gap;
     blocks_.emplace(start, bytes);
     auto entry = gaps_.extract(gap);
     if (size > bytes) {
@@ -62,49 +89,92 @@ class Arena {
 
   void give_back(void* start) {
     const std::lock_guard lock(mutex);
-    const auto join_next = [&](auto gap) {
-      const auto next = std::next(gap);
-      if (next == gaps_.end() || gap->first + gap->second != next->first) return;
-      gap->second += next->second;
-      gaps_.erase(next);
-    };
-    const auto gap = gaps_.insert(blocks_.extract(static_cast<char*>(start))).position;
-    join_next(gap);
-    if (gap != gaps_.begin()) join_next(std::prev(gap));
+    const auto gap = join(gaps_.insert(blocks_.extract(static_cast<char*>(start))).position);
+    if (is_draining_) release(gap);
   }
 
   bool holds(const void* data) const {
-    return reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(first_) < bytes_;
+    return reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(first_) < mapped_;
   }
 
   void trim() {
     const std::lock_guard lock(mutex);
-    for (const auto& [start, size] : gaps_) advise(start, size, MADV_DONTNEED);
-    allowed_ = kUsualBytes;
+    drain();
   }
 
+  // Otherwise the child would keep every page that the parent goes on to write to.
+  void after_fork() { drain(); }
+
  private:
+  using Sizes = std::map<char*, size_t>;  // by address
   friend Arena& singleton<Arena>();
 
   Arena() {
-    // Under a limit on address space, even pages that are never used count.
-    rlimit limit;
-    const bool limited = getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur != RLIM_INFINITY;
-    const size_t bytes = limited ? kUsualBytes : kTrainingBytes;
-    size_t space = bytes + cpu::kHugePage;
-    void* range = mmap(nullptr, space, PROT_READ | PROT_WRITE,
-                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (range == MAP_FAILED || !std::align(cpu::kHugePage, bytes, range, space)) return;
-    advise(range, bytes, MADV_HUGEPAGE);
-    gaps_.emplace(first_ = static_cast<char*>(range), bytes_ = bytes);
+    char* probe = map_pages(nullptr, 1);
+    if (!probe) return;
+    munmap(probe, 1);
+    const uintptr_t usual = reinterpret_cast<uintptr_t>(probe);
+    const uintptr_t start = usual - std::min(kDistance, usual / 4);
+    first_ = reinterpret_cast<char*>(round_up(start, cpu::kHugePage));
+  }
+
+  bool is_last(Sizes::iterator gap) const { return gap->first + gap->second == first_ + mapped_; }
+
+  Sizes::iterator join(Sizes::iterator gap) {
+    const auto join_next = [&](Sizes::iterator earlier) {
+      const auto next = std::next(earlier);
+      if (next == gaps_.end() || earlier->first + earlier->second != next->first) return false;
+      earlier->second += next->second;
+      gaps_.erase(next);
+      return true;
+    };
+    join_next(gap);
+    if (gap == gaps_.begin()) return gap;
+    const auto earlier = std::prev(gap);
+    return join_next(earlier) ? earlier : gap;
+  }
+
+  bool grow_to_fit(size_t bytes) {
+    if (!gaps_.empty() && is_last(std::prev(gaps_.end()))) bytes -= gaps_.rbegin()->second;
+    bytes = round_up(bytes, cpu::kHugePage);
+    char* end = first_ + mapped_;
+    if (!first_ || mapped_ + bytes > most_bytes() || !map_pages(end, bytes)) return false;
+    madvise(end, bytes, MADV_HUGEPAGE);
+    mapped_ += bytes;
+    join(gaps_.emplace(end, bytes).first);
+    return true;
+  }
+
+  void release(Sizes::iterator gap) {
+    if (!is_last(gap)) return advise(gap->first, gap->second, MADV_DONTNEED);
+    const size_t kept = round_up(gap->first - first_, cpu::kHugePage), idle = mapped_ - kept;
+    mapped_ = kept;  // first, since another thread may be handed those addresses
+    if (idle) munmap(first_ + kept, idle);
+    if ((gap->second -= idle) == 0) gaps_.erase(gap);
+  }
+
+  void drain() {
+    if (std::exchange(is_draining_, true)) return;
+    for (auto gap = gaps_.begin(); gap != gaps_.end();) release(gap++);
   }
 
   char* first_ = nullptr;
-  size_t bytes_ = 0;
-  size_t allowed_ = kUsualBytes;
-  std::map<char*, size_t> gaps_;    // sizes, by address
-  std::map<char*, size_t> blocks_;  // likewise
+  std::atomic<size_t> mapped_ = 0;
+  bool is_draining_ = false;  // nothing was taken since the last trim, so nothing is kept
+  Sizes gaps_, blocks_;
 };
+
+std::atomic<int64_t> leases = 0;
+
+// What the range holds idle must never be the reason that torch's allocator fails.
+c10::DataPtr allocate_from(c10::Allocator* allocator, size_t bytes) {
+  try {
+    return allocator->allocate(bytes);
+  } catch (const c10::Error&) {
+    Arena::get().trim();
+    return allocator->allocate(bytes);
+  }
+}
 
 void free_block(void* data) {
   c10::profiledCPUMemoryReporter().Delete(data);
@@ -130,7 +200,7 @@ struct StockAllocator final : c10::Allocator {
       if (now == PoolUse::training) growing.emplace();
       if (c10::DataPtr block = take_block(bytes)) return block;
     }
-    return stock->allocate(bytes);
+    return allocate_from(stock, bytes);
   }
 
   c10::DeleterFnPtr raw_deleter() const override {
@@ -147,7 +217,7 @@ struct StockAllocator final : c10::Allocator {
 struct ResultAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     c10::DataPtr block = take_block(bytes);
-    return block ? std::move(block) : c10::GetCPUAllocator()->allocate(bytes);
+    return block ? std::move(block) : allocate_from(c10::GetCPUAllocator(), bytes);
   }
 
   void copy_data(void* to, const void* from, size_t bytes) const override {
@@ -192,5 +262,16 @@ void pool_stock_results(PoolUse (*use)()) {
 }
 
 void trim_result_memory() { Arena::get().trim(); }
+
+PoolLease::PoolLease() { ++leases; }
+
+PoolLease::~PoolLease() {
+  --leases;
+  trim_result_memory();
+}
+
+void PoolLease::note_end_of_model() {
+  if (leases == 0) trim_result_memory();
+}
 
 }  // namespace intel_ext::ops

@@ -27,7 +27,18 @@ at::Tensor empty_bytes(int64_t bytes);
 enum class PoolUse { none, inference, training };
 void pool_stock_results(PoolUse (*use)());
 
-// Gives the pages that no result uses back to the system.
+// Gives the pages that no result uses back to the system, and those of results that are freed
+// before the range is next used.
 INTEL_EXT_API void trim_result_memory();
+
+// A model holds one, so that the range is trimmed when the model goes.
+struct INTEL_EXT_API PoolLease {
+  PoolLease();
+  PoolLease(const PoolLease&) = delete;
+  ~PoolLease();
+
+  // For archives, which hold none: a weight that was in steady use has been freed.
+  static void note_end_of_model();
+};
 
 }  // namespace intel_ext::ops

@@ -2,9 +2,9 @@
 //
 // We watch a weight through its storage's materializer hook, which torch calls on any mutable
 // access, through `.data` too. So weights must be read here through `const_data_ptr`. Version
-// counters miss `.data` and fused optimizers. Copy-on-write, which uses the same hook, breaks when
-// a storage is resized, and frees memory under a reader when two threads race. A weight has at most
-// one copy, which is freed with its storage.
+// counters alone miss `.data` and fused optimizers. Copy-on-write, which uses the same hook, breaks
+// when a storage is resized, and frees memory under a reader when two threads race. A weight has at
+// most one copy, which is freed with its storage.
 #pragma once
 
 #include <c10/util/FunctionRef.h>
@@ -29,8 +29,13 @@ struct Form {
 at::Tensor prepared_weight(const at::Tensor& weight, const Form& form, bool keep,
                            c10::function_ref<at::Tensor()> make);
 
-// False for memory that torch does not own alone: mapped files, NumPy arrays, shared memory.
+// False for memory that torch does not own alone: mapped files, NumPy arrays, shared memory, and
+// what is on loan.
 INTEL_EXT_API bool can_be_watched(const at::Tensor& weight);
+
+// Another library holds `alias`, and may write to its storage unseen for as long as it lives.
+INTEL_EXT_API void note_loan(const at::Tensor& alias);
+INTEL_EXT_API bool is_on_loan(const at::Tensor& tensor);
 
 // The size of the copies kept for this weight's storage.
 INTEL_EXT_API int64_t kept_bytes(const at::Tensor& weight);

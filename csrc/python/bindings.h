@@ -20,5 +20,7 @@ void bind_guards(py::module_& module);
 void bind_replays(py::module_& module);
 void bind_language(py::module_& module);
 void bind_jit(py::module_& module);
+void bind_loans(py::module_& module);
+void bind_storages(py::module_& module);
 
 }  // namespace intel_ext::python

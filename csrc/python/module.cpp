@@ -30,6 +30,8 @@ PYBIND11_MODULE(_C, module) {
   bind_replays(module);
   bind_jit(module);
   bind_language(module);
+  bind_loans(module);
+  bind_storages(module);
 
 #if defined(__clang__)
   module.attr("COMPILER") = "Clang " __clang_version__;
@@ -63,6 +65,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("can_be_watched", ops::can_be_watched);
   module.def("kept_bytes", ops::kept_bytes);
   module.def("trim_result_memory", ops::trim_result_memory);
+  py::class_<ops::PoolLease>(module, "PoolLease").def(py::init<>());
   module.def("set_overrides", overrides::set_live);
   module.def("set_process_overrides", overrides::set_live_in_process);
   module.def("cover_torchvision", overrides::cover_torchvision);

@@ -26,7 +26,8 @@ bool describe(PyObject* object, bool with_address, Facts& facts) {
   facts.insert(facts.end(), t.strides().begin(), t.strides().end());
   if (!with_address) return ops::is_within_storage(t);
   facts.insert(facts.end(), {reinterpret_cast<int64_t>(t.storage().data()),
-                             static_cast<int64_t>(t.storage().nbytes()), t.storage_offset()});
+                             static_cast<int64_t>(t.storage().nbytes()), t.storage_offset(),
+                             t.is_inference() ? 0 : t._version()});
   return true;
 }
 
@@ -73,7 +74,7 @@ class Replays {
     }
     std::rotate(entries_.begin(), found, found + 1);
     const std::shared_ptr<Entry> entry = entries_.front();
-    if (entry->is_hopeless) return function(state, *inputs);
+    if (entry->hopeless_at == ops::changes()) return function(state, *inputs);
 
     const py::tuple tensors = stored(state);
     Facts model;
@@ -98,7 +99,7 @@ class Replays {
     Facts model = {};
     std::shared_ptr<replay::Recording> recording = {};
     std::optional<std::vector<bool>> is_none = {};  // of each item, if the result is a tuple
-    bool is_hopeless = false;
+    std::optional<uint64_t> hopeless_at = {};       // until the next of `ops::changes`
   };
 
   static void remember(Entry& entry, replay::Recorder& recorder, py::handle result, Facts model) {
@@ -113,7 +114,7 @@ class Replays {
     entry.recording = plain ? recorder.finish(unpack(items)) : nullptr;
     entry.model = std::move(model);
     entry.is_none = is_tuple ? std::optional(is_none) : std::nullopt;
-    entry.is_hopeless = !entry.recording && !recorder.was_unusual();
+    if (!entry.recording && !recorder.was_unusual()) entry.hopeless_at = ops::changes();
   }
 
   py::object replay(const Entry& entry, const replay::Tensors& inputs) {

@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 from torch.fx._pytree import tree_flatten_spec
 from torch.utils import _pytree as pytree
 
+from .. import _C
 from ..fusion import Options
 from .context import needs_stock_ops, observer_here, overrides
 from .plan import Plan
@@ -24,6 +25,7 @@ class ProgramForward:
         self._module = weakref.ref(module)
         self._code: str | None = None
         self._plan = Plan(())
+        self._lease = _C.PoolLease()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> None:
         """A GraphModule copies its attributes only to drop them. The hook below makes a new one."""

@@ -45,6 +45,7 @@ class Runner:
         self.options = options
         self._module: Callable[[], Any] = (lambda: None) if module is None else weakref.ref(module)
         self._plans: dict[Any, Plan] = {}
+        self._lease = _C.PoolLease()
         _C.cover_torchvision()
         self._policy = options.policy()
         self._families = options.override_families()

@@ -161,10 +161,12 @@ def chosen_roundings(
     }
 
 
-def _call(model: nn.Module, index: int, batch: Any, samples: Samples) -> None:
+def _call(
+    model: nn.Module, index: int, batch: Any, observers: list[Observer], samples: Samples
+) -> None:
     args, kwargs = as_arguments(batch)
     try:
-        rehearse(model, args, kwargs)
+        rehearse(model, args, kwargs, observers=observers)
     except Exception as error:
         raise ValueError(
             f"quantize: calibration batch {index} failed: {error}\n"
@@ -196,7 +198,7 @@ def calibrate(
         for candidate, observer in zip(candidates, observers, strict=True):
             hooks.append(candidate.module.register_forward_pre_hook(observer, with_kwargs=True))
         for index, batch in enumerate(batches):
-            _call(model, index, batch, samples)
+            _call(model, index, batch, observers, samples)
     finally:
         for hook in hooks:
             hook.remove()

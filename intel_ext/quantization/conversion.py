@@ -1,6 +1,5 @@
 """`quantize`: arguments, the order of steps, and putting the new layers into the model."""
 
-import copy
 import warnings
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -10,10 +9,11 @@ from torch import nn
 
 from ..capture import runner
 from ..capture.standins import is_constant
-from ..copying import copy_model, rebind_functions
+from ..copying import copy_model
 from ..fusion import Options
 from ..nn.quantized import QuantizedEmbedding, QuantizedLayer, QuantizedModule, protect
 from ..optimize import apply_options, check_model
+from ..reach import hook_tables
 from .calibration import InputRounding, calibrate, needs_calibration
 from .candidates import Candidate, find_candidates, window_of
 from .configs import Config, WeightOnly
@@ -140,8 +140,7 @@ def assemble(
     """Puts each layer in place of its key. With a `memo` for `deepcopy`, it does so in a copy."""
     found = runner.runner_of(model)
     if memo is not None:
-        memo |= {id(old): new for old, new in layers.items()}
-        model = copy_model(model, memo)
+        model = copy_model(model, memo, layers)
     elif model in layers:
         model = layers[model]  # type: ignore[assignment]
     else:
@@ -150,13 +149,11 @@ def assemble(
                 if child in layers:
                     parent._modules[name] = layers[child]
     for old, new in layers.items():
+        if memo is None:
+            vars(new).update(hook_tables(old))
         for name, value in vars(old).items():
-            if name.endswith(("_hooks", "_with_kwargs", "_always_called")):
-                vars(new)[name] = value if memo is None else copy.deepcopy(value, memo)
-            elif not name.startswith("_") and is_constant(value) and not hasattr(new, name):
+            if not name.startswith("_") and is_constant(value) and not hasattr(new, name):
                 setattr(new, name, value)  # `in_features`, say
-    if memo is not None:
-        rebind_functions(model, memo)
     apply_options(model.eval(), found.options if found else Options())
     protect(model)
     return model

@@ -21,7 +21,7 @@ def _input_errors(model: nn.Module, args: Any, kwargs: Any) -> dict[nn.Module, f
     layers = [module for module in model.modules() if isinstance(module, QuantizedLayer)]
     hooks = [m.register_forward_hook(compare, prepend=True, with_kwargs=True) for m in layers]
     try:
-        rehearse(model, args, kwargs)
+        rehearse(model, args, kwargs, observers=[compare])
     finally:
         for hook in hooks:
             hook.remove()

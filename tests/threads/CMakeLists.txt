@@ -1,0 +1,16 @@
+# The weight cache and the pool alone, under ThreadSanitizer.
+cmake_minimum_required(VERSION 3.18)
+project(intel_ext_thread_check LANGUAGES CXX)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(INTEL_EXT_TORCH_DIR "" CACHE PATH "torch's package or a libtorch folder")
+include(../../cmake/LibTorch.cmake)
+intel_ext_import_libtorch()
+
+set(ops ../../csrc/ops)
+add_executable(check check.cpp ${ops}/fork.cpp ${ops}/memory.cpp ${ops}/weight_cache.cpp)
+set_target_properties(check PROPERTIES UNITY_BUILD ON)
+target_include_directories(check PRIVATE ../../csrc ../../csrc/include)
+target_compile_definitions(check PRIVATE AT_PER_OPERATOR_HEADERS)
+target_compile_options(check PRIVATE -O1 -g1 -fsanitize=thread)
+target_link_options(check PRIVATE -fsanitize=thread)
+target_link_libraries(check PRIVATE intel_ext::libtorch ${CMAKE_DL_LIBS})
