@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 import transformers
+from processes import python
 from reference import assert_close
 
 import intel_ext
@@ -92,11 +93,48 @@ def test_the_cache_holds_what_stocks_does(dtype):
     ours, stock = GrowingLayer(), transformers.DynamicLayer()
     for count in (3, 1, 1, 70, 2, 0, 1):
         keys, values = torch.randn(2, count, 3, 10).to(dtype), torch.randn(2, 3, 5, count).to(dtype)
-        held = [layer.update(keys.transpose(1, 2), values.mT) for layer in (ours, stock)]
+        with intel_ext.overrides():  # as during the model's call
+            held = [layer.update(keys.transpose(1, 2), values.mT) for layer in (ours, stock)]
         assert all(map(torch.equal, *held))
+        assert held[0][0].is_contiguous() == (count == 3)  # from the second on, it is in the room
+        held = held if count == 2 else None
         for layer in (ours, stock):
             layer.reorder_cache(torch.tensor([1, count % 2]))
+        assert held is None or all(map(torch.equal, *held))
     assert len(pickle.dumps(ours)) < 1.1 * len(pickle.dumps(stock))
+
+
+def test_a_caches_tensors_are_its_readers_own_and_edits_to_them_take_effect():
+    def edited(model):
+        cache = generate(model, tokens=4).cache
+        kept = cache.layers[0].keys
+        assert kept.is_contiguous() and kept.untyped_storage().nbytes() == kept.nbytes
+        cache.layers[1].values[:, :, -1] = 0
+        cache.reorder_cache(torch.tensor([1, 0]))
+        return torch.cat([model(PROMPTS[:, -1:], cache=cache).logits for _ in range(3)]), kept
+
+    model = build("llama")
+    for ours, stock in zip(edited(llm.optimize(model)), edited(model), strict=True):
+        assert_close(ours, stock)
+
+
+@pytest.mark.parametrize("way", ["register", "patch"])
+def test_an_attention_function_that_came_before_us_is_called(way):
+    script = f"""
+import torch, transformers, intel_ext
+from transformers.integrations import sdpa_attention as home
+stock = home.sdpa_attention_forward
+def steered(module, query, key, value, mask, **settings):
+    return stock(module, query, key, 3 * value, mask, **settings)
+transformers.AttentionInterface.register("sdpa", steered)
+if {way == "patch"}:
+    home.sdpa_attention_forward = steered
+model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**{GROUPED})).eval()
+with torch.no_grad():
+    logits = [m(torch.tensor([[4, 5, 6]])).logits for m in (intel_ext.llm.optimize(model), model)]
+print(torch.allclose(*logits, atol=1e-4))
+"""
+    assert python(script).strip() == "True"
 
 
 def test_a_streamer_gets_each_token():

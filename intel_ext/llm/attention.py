@@ -8,7 +8,7 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers.integrations import sdpa_attention
 
 from .. import _C
 from ..capture.library import RECORDED, UNWRAPPERS
@@ -54,4 +54,6 @@ def _if_usual(stock: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
 
 
 RECORDED[_attend] = 4
-UNWRAPPERS[AttentionInterface()["sdpa"].__code__] = _if_usual
+# Not the interface's present entry, nor a patch of the module: those may be the user's own.
+if (_stock := sdpa_attention.sdpa_attention_forward).__globals__ is vars(sdpa_attention):
+    UNWRAPPERS[_stock.__code__] = _if_usual
