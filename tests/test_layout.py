@@ -49,6 +49,21 @@ def test_code_that_reads_strides_sees_stock_layout(forward):
     check(block(forward), image())
 
 
+@pytest.mark.parametrize("last", [(True, False), (False, True), (True, True)])
+@pytest.mark.parametrize(
+    "join",
+    [
+        lambda y, z: torch.cat([y, z], 1),
+        lambda y, z: F.adaptive_avg_pool2d(y, 1) - z,
+        lambda y, z: y - z,
+    ],
+)
+def test_joining_two_layouts_gives_stocks_layout_and_dropout_mask(join, last):
+    layouts = [torch.channels_last if is_last else torch.contiguous_format for is_last in last]
+    model = block(lambda s, x, y: F.dropout(join(s.a(x), s.b(y))))
+    check(model, *(image().contiguous(memory_format=layout) for layout in layouts))
+
+
 @pytest.mark.parametrize(
     "forward",
     [

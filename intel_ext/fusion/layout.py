@@ -12,6 +12,7 @@ value itself: stock often forgets the layout where there is one channel or one p
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 
 from .. import _C
@@ -116,6 +117,22 @@ def leading_residual(node: Node) -> Node | None:
     return None
 
 
+def joins_channels_last(is_cat: bool, *operands: tuple[Any, tuple[Any, ...]]) -> bool:
+    """Whether stock's result would be channels-last. Each operand comes with its sources."""
+    answers = [_C.stays_channels_last(value, False, *found) for value, found in operands]
+    if is_cat or all(answers) or not any(answers):
+        return all(answers)
+    # Which operand decides depends on the axes that each is broadcast along, so torch is asked.
+    small = []
+    for (value, _), answer in zip(operands, answers, strict=True):
+        ones = torch.ones([min(size, 2) for size in value.shape], device="cpu")
+        small.append(ones.movedim(1, -1).contiguous().movedim(-1, 1) if answer else ones)
+    return _C.looks_channels_last(small[0] * small[1])
+
+
+QUESTIONS = (_C.looks_channels_last, _C.stays_channels_last, joins_channels_last)
+
+
 def _inherited(
     node: Node, analysis: _Analysis, sources: dict[Node, list[Node]]
 ) -> tuple[Node | None, list[Node]]:
@@ -123,8 +140,14 @@ def _inherited(
     group = node.meta.get("group")
     leader = leading_residual(node) if group else None
     if not (group and group.geometry):
-        first = leader or next(filter(analysis.is_private, node.all_input_nodes))
-        return None, sources[analysis.origin[first]]
+        private = list(filter(analysis.is_private, node.all_input_nodes))
+        call = analysis.calls[node]
+        if call is None or len(private) == 1:
+            return None, sources[analysis.origin[leader or private[0]]]
+        operands = [(value, tuple(sources[analysis.origin[value]])) for value in private]
+        with node.graph.inserting_before(node):
+            is_cat = call.name in ("cat", "concat")
+            return None, [node.graph.call_function(joins_channels_last, (is_cat, *operands))]
     if leader and analysis.is_private(leader):
         return None, sources[analysis.origin[leader]]
     if group.geometry.axes == 1:
@@ -167,5 +190,5 @@ def use_channels_last(graph: Graph) -> None:
         for reader in readers:
             reader.replace_input_with(node, restored)
     for node in reversed(graph.nodes):
-        if node.target in (_C.looks_channels_last, _C.stays_channels_last) and not node.users:
+        if node.target in QUESTIONS and not node.users:
             graph.erase_node(node)
