@@ -103,6 +103,12 @@ def test_add_norm(device, columns, rms, dtype):
     assert rms_error(normalized, expected) <= 2 * torch.finfo(dtype).eps * expected.abs().max()
 
 
+@pytest.mark.parametrize("value", [0.7, -1000.1, 1e30])
+def test_add_norm_of_a_constant_is_its_bias(with_kernels, value):
+    x, bias = torch.full((2, 771), value).to(with_kernels), torch.randn(771).to(with_kernels)
+    assert torch.equal(ops.add_norm(x, x / 3, None, bias, 1e-12)[0], bias.expand_as(x))
+
+
 @pytest.mark.parametrize("norm", [nn.LayerNorm(8), nn.RMSNorm(8, 1e-5)])
 def test_a_residual_joins_the_norm_after_it(with_kernels, norm):
     def forward(self, x):

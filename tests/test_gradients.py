@@ -174,6 +174,25 @@ def test_running_statistics_are_stocks_and_the_variance_is_stable(target, shape,
         assert_close(actual, expected)
 
 
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+@pytest.mark.parametrize("value", [0.7, -1000.1, 1e30])
+def test_batch_norm_of_a_constant_channel_is_its_bias(target, value, dtype):
+    x = tensor([4, 5, 7, 9], "channels_last", dtype)
+    x[:, 2] = value
+    call = {"input": x, "training": True, "norm_weight": tensor([5]), "norm_bias": tensor([5])}
+    assert "aten::batch_norm" not in ops_run(norm, **call)
+    result = norm(**call, norm_eps=1e-12)
+    assert result.stride() == x.stride()
+    assert (result[:, 2] == call["norm_bias"][2].to(dtype)).all()
+    check("batch_norm", call)
+
+
+def test_batch_norm_is_finite_where_only_its_squares_overflow(target):
+    x = tensor([4, 5, 7, 9], "channels_last") * 1e20
+    stock = F.batch_norm(x, None, None, training=True)
+    assert torch.equal(norm(x, True).isfinite(), stock.isfinite())
+
+
 @pytest.mark.parametrize("op", ["convolution", "batch_norm"])
 def test_a_bias_s_gradient_is_accurate_where_all_terms_are_equal(target, threads, op):
     threads(1)

@@ -155,6 +155,14 @@ def test_activations_are_finite_only_where_stock_is(target, name):
     assert_close(ours[stock.isfinite()], exact[stock.isfinite()])
 
 
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activations_underflow_and_overflow_no_sooner_than_stocks(target, name):
+    far = torch.logspace(-37, 38.5, 500, dtype=torch.double).float()
+    ours, exact, stock = activate(name, torch.cat([torch.linspace(-110, 0, 5003), far, -far]))
+    assert ours[stock.isfinite()].isfinite().all()
+    assert (ours[(stock != 0) & (exact.float() != 0)] != 0).all()
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize(("channels", "groups"), [(3, 1), (6, 2), (20, 20), (20, 5), (32, 1)])

@@ -289,6 +289,47 @@ def test_softmax_and_group_norm(target, data, dtype):
     check(F.group_norm, x + 3, groups, *parameters)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("peaks", [1, 3])
+def test_softmax_reaches_zero_where_stocks_does(target, dtype, peaks):
+    x = torch.cat([torch.zeros(peaks), -torch.linspace(12, 120, 1001)]).to(dtype)
+    ours, stock = live(torch.softmax, x, 0), x.softmax(0)
+    assert torch.equal(ours == 0, stock == 0)
+    info = torch.finfo(dtype)
+    torch.testing.assert_close(ours, stock, rtol=max(2e-5, info.eps), atol=info.tiny * info.eps)
+
+
+@settings(max_examples=40)
+@given(
+    value=st.sampled_from([0.7, -1000.1, 1e-20, 3.3e8, 1e30, 3e38]),
+    columns=size((16, 70), (700, 5000)),
+    eps=st.sampled_from([1e-5, 1e-12]),
+)
+def test_norms_of_a_constant_give_their_bias(target, value, columns, eps):
+    x, weight, bias = torch.full((2, 3, columns), value), torch.randn(columns), torch.randn(columns)
+    assert torch.equal(live(F.layer_norm, x, [columns], weight, bias, eps), bias.expand_as(x))
+    grouped = live(F.group_norm, x, 1, weight[:3], bias[:3], eps)
+    assert torch.equal(grouped, bias[:3, None].expand_as(x))
+
+
+@pytest.mark.parametrize("offset", [3, 100, 1e4])
+def test_a_norms_mean_is_rounded_only_once_beside_a_small_spread(target, offset):
+    x = torch.randn(50, 3000) / 8 + offset
+    mean = live(torch.native_layer_norm, x, [3000], None, None, 1e-5)[1]
+    assert (mean - x.double().mean(1, True)).abs().max() <= offset * 2**-23
+
+
+def test_the_gradients_of_layer_norm_of_a_constant(target):
+    x, weight = (
+        torch.full((2, 768), 1000.1, requires_grad=True),
+        torch.ones(768, requires_grad=True),
+    )
+    upstream = torch.randn(2, 768)
+    results = live(F.layer_norm, x, [768], weight), F.layer_norm(x, [768], weight)
+    ours, stock = (torch.autograd.grad(y, [x, weight], upstream) for y in results)
+    assert_same(ours, stock)
+
+
 def test_softmax_of_what_is_not_finite(target):
     x = torch.randn(4, 37)
     x[0, 36], x[1, 3], x[2], x[3, :20] = torch.nan, torch.inf, -torch.inf, -torch.inf

@@ -100,9 +100,19 @@ INTEL_EXT_ANYWHERE void normalize(const AddNorm& n, int64_t row, const Warp& war
       return total;
     }) / n.columns;
   };
-  const float mean = n.rms ? 0 : mean_of([](float x) { return x; });
-  const float inverse =
-      1 / sqrtf(mean_of([&](float x) { return (x - mean) * (x - mean); }) + n.epsilon);
+  const auto variance_around = [&](float centre) {
+    return mean_of([&](float x) { return (x - centre) * (x - centre); });
+  };
+  float mean = n.rms ? 0 : mean_of([](float x) { return x; }), variance = variance_around(mean);
+  // Beside so small a spread the sum's rounding would show, as in cpu/target/row_moments.h.
+  if (!n.rms && !(variance > mean * mean / 16)) {
+    const int64_t at = row * n.columns;
+    const float first =
+        rounded(value_or(n.input, at, 0) + value_or(n.residual, at, 0), n.sum.dtype);
+    mean = first + mean_of([&](float x) { return x - first; });
+    variance = variance_around(mean);
+  }
+  const float inverse = 1 / sqrtf(variance + n.epsilon);
   warp.each([&](int lane) {
     walk(lane, [&](int64_t c, Floats<kCount> x) {
       store(n.sum, row * n.columns + c, x);

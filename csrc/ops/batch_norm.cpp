@@ -47,6 +47,23 @@ void update(const at::Tensor& running, const ChannelValues& batch, double moment
   running.copy_(values.tensor());
 }
 
+// The kernel computes scale * x + shift, whose terms cancel where a channel's mean is far from
+// zero: at 64 deviations, their rounding is 4e-6 of one. Such means move out of the input and of
+// `mean`.
+at::Tensor centre_flat_channels(const at::Tensor& input, ChannelValues& mean,
+                                const ChannelValues& variance, double eps) {
+  const int64_t channels = input.size(1);
+  ChannelValues far(channels);
+  for (int64_t c = 0; c < channels; ++c) {
+    if (double(mean[c]) * mean[c] > 64 * 64 * (variance[c] + eps)) far[c] = mean[c];
+  }
+  if (std::ranges::all_of(far, [](float v) { return v == 0; })) return input;
+  const at::Tensor centres = far.tensor().to(input.scalar_type());
+  const ChannelValues rounded(channels, centres, 0);
+  for (int64_t c = 0; c < channels; ++c) mean[c] -= rounded[c];
+  return input.movedim(1, -1).sub(centres).movedim(-1, 1);
+}
+
 at::Tensor batch_norm(const at::Tensor& input, const OptionalTensor& running_mean,
                       const OptionalTensor& running_var, const OptionalTensor& weight,
                       const OptionalTensor& bias, bool training, double momentum, double eps,
@@ -59,22 +76,26 @@ at::Tensor batch_norm(const at::Tensor& input, const OptionalTensor& running_mea
   check_epilogue(kBatchNorm, e, input.sym_sizes(), input.sym_size(1));
   std::tie(e.norm_mean, e.norm_var, e.norm_weight, e.norm_bias) =
       std::tie(running_mean, running_var, weight, bias);
-  if (!has_kernel(input, e, training)) {
+  const auto on_stock = [&] {
     const at::Tensor y = at::batch_norm(input, weight, bias, running_mean, running_var, training,
                                         momentum, eps, at::globalContext().userEnabledCuDNN());
     return finish_tail(kBatchNorm, y, {{}, e, {y.scalar_type(), {}}}, input.dim() - 2);
+  };
+  if (!has_kernel(input, e, training)) return on_stock();
+  if (!training) return tail_with_gradient(input, {kBatchNorm, std::move(e), false});
+
+  auto [mean, variance] = batch_statistics(input, input.size(1));
+  // Stock may sum in double, where the squares do not overflow.
+  if (!std::ranges::all_of(variance, [](float v) { return std::isfinite(v); })) return on_stock();
+  if (given(running_mean)) {
+    const double rows = input.numel() / input.size(1);
+    update(*running_mean, mean, momentum, 1);
+    update(*running_var, variance, momentum, rows / (rows - 1));
   }
-  if (training) {
-    const auto [mean, variance] = batch_statistics(input, input.size(1));
-    if (given(running_mean)) {
-      const double rows = input.numel() / input.size(1);
-      update(*running_mean, mean, momentum, 1);
-      update(*running_var, variance, momentum, rows / (rows - 1));
-    }
-    e.norm_mean = mean.tensor();
-    e.norm_var = variance.tensor();
-  }
-  return tail_with_gradient(input, {kBatchNorm, std::move(e), training});
+  const at::Tensor centred = centre_flat_channels(input, mean, variance, eps);
+  e.norm_mean = mean.tensor();
+  e.norm_var = variance.tensor();
+  return tail_with_gradient(centred, {kBatchNorm, std::move(e), true});
 }
 
 }  // namespace

@@ -12,51 +12,61 @@ INTEL_EXT_INLINE Vec absolute(Vec x) { return (Vec)((Bits)x & 0x7fffffff); }
 
 inline constexpr float kLog2E = 1.44269504f;
 
-// 2^t = power * (1 + r * slope), where power = 2^n and r = t - n is at most 1/2 from zero.
+// 2^t = power * (one + r * slope), where n = t - r is the nearest integer and power = 2^(n +
+// kShift). The other factor carries 2^-kShift, which moves the range of t at no cost.
 struct Exponential {
   Vec power;
+  float one;
   Vec r;
   Vec slope;
 };
 
-// For t <= 128. There and at -127, the power's bit pattern is infinity and zero.
+// For t + kShift <= 128. There and at -127, the power's bit pattern is infinity and zero.
+template <int kShift>
 INTEL_EXT_INLINE Exponential split_exp2(Vec t) {
-  t = at_least(t, splat(-127.f));
+  constexpr float kOne = __builtin_bit_cast(float, (127 - kShift) << 23);
+  t = at_least(t, splat(-127.f - kShift));
   // Adding 1.5 * 2^23 leaves the rounded integer, with the exponent's bias, in the lowest bits.
-  constexpr float kShifter = 0x1.8p23f + 127;
+  constexpr float kShifter = 0x1.8p23f + 127 + kShift;
   const Vec shifted = t + kShifter;
   const Vec r = t - (shifted - kShifter);
   // A minimax fit, which gives 2^r a relative error of 1e-7.
-  const Vec slope =
-      (((0.00132647273f * r + 0.00967151299f) * r + 0.0555073358f) * r + 0.240222424f) * r +
-      0.693147004f;
-  return {(Vec)((Bits)shifted << 23), r, slope};
+  Vec slope = (0.00132647273f * kOne * r + 0.00967151299f * kOne) * r + 0.0555073358f * kOne;
+  slope = (slope * r + 0.240222424f * kOne) * r + 0.693147004f * kOne;
+  return {(Vec)((Bits)shifted << 23), kOne, r, slope};
 }
 
+// Unshifted, it gives zero for most subnormal results, which Intel's cores multiply slowly.
+template <int kShift = 0>
 INTEL_EXT_INLINE Vec exp2(Vec t) {
-  const Exponential e = split_exp2(t);
-  return e.power * (e.r * e.slope + 1.f);
+  const Exponential e = split_exp2<kShift>(t);
+  return e.power * (e.r * e.slope + e.one);
 }
 
-// For x <= 88. Rounding the product adds a relative error of 6e-8 |x|.
-INTEL_EXT_INLINE Vec exp(Vec x) { return exp2(x * kLog2E); }
+// For x <= 70. It reaches zero where stock's does, after the subnormals, so that its logarithm is
+// finite where stock's is. Rounding the product adds a relative error of 6e-8 |x|.
+INTEL_EXT_INLINE Vec exp(Vec x) { return exp2<25>(x * kLog2E); }
+
+// For x <= 88, where the result is a factor in many products.
+INTEL_EXT_INLINE Vec exp_or_zero(Vec x) { return exp2(x * kLog2E); }
 
 // For x <= 0.
 INTEL_EXT_INLINE Vec expm1(Vec x) {
-  const Exponential e = split_exp2(x * kLog2E);
+  const Exponential e = split_exp2<0>(x * kLog2E);
   return e.power * (e.r * e.slope) + (e.power - 1.f);
 }
 
-// x / (1 + 2^t)
+// x / (1 + 2^t). The shift keeps 2^t finite all the way up to t = 128.
 INTEL_EXT_INLINE Vec over_one_plus_exp2(Vec x, Vec t) {
-  return x / (1.f + exp2(at_most(t, splat(128.f))));
+  return x / (1.f + exp2<-1>(at_most(t, splat(129.f))));
 }
 
-// For 0 <= x <= 1: the series of 2 atanh(s), where s = x / (2 + x) is at most 1/3.
+// For 0 <= x <= 1: the series of 2 atanh(s / 2), where s = x / (1 + x / 2) is at most 2/3.
 INTEL_EXT_INLINE Vec log1p(Vec x) {
-  const Vec s = x / (2.f + x);
+  const Vec s = x / (1.f + 0.5f * x);
   const Vec q = s * s;
-  return s * (((((2.f / 11 * q + 2.f / 9) * q + 2.f / 7) * q + 2.f / 5) * q + 2.f / 3) * q + 2.f);
+  const Vec inner = (1.f / 11264 * q + 1.f / 2304) * q + 1.f / 448;
+  return s * (((inner * q + 1.f / 80) * q + 1.f / 12) * q + 1.f);
 }
 
 // The normal distribution's mass beyond a >= 0, as exp(-a^2 / 2) t P(t) with t = 1 / (1 + 0.36 a).

@@ -134,7 +134,7 @@ class Worker {
     const Vec base = peak == -kInfinity ? Vec{} : peak;
     Vec total = {};
     const auto weight = [&](int64_t i) __attribute__((always_inline)) {
-      return exp(load(scores + i * width) - base);
+      return exp_or_zero(load(scores + i * width) - base);
     };
     if (uses_pairs(dtype_)) {
       for (int64_t i = 0; i < keys.count; i += 2) {
@@ -151,7 +151,7 @@ class Worker {
       }
     }
 
-    const Vec shrink = exp(before - base);
+    const Vec shrink = exp_or_zero(before - base);
     total_[j / kLanes] = total_[j / kLanes] * shrink + total;
     if (keys.first == 0) return;
     float* sums = sums_ + j;

@@ -44,7 +44,8 @@ INTEL_EXT_INLINE Vec pass_back(Vec g, Vec x, Vec alpha, Vec beta) {
     const Vec t = activate<tanh>(x, alpha, beta);
     return g * (1.f - t * t);
   } else if constexpr (kKind == softplus) {
-    return x * alpha > beta ? g : g * logistic(x * alpha);
+    const Vec e = exp(at_most(x * alpha, splat(20.f)));
+    return x * alpha > beta ? g : g * (e / (e + 1.f));
   } else {
     static_assert(kKind == softsign);
     // The second term is NaN at infinity, as stock's gradient is.

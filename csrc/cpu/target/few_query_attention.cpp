@@ -93,7 +93,7 @@ bool attend(const Attention& a, int64_t task, float* scores) {
   float peak = peaks[0];
   for (int lane = 1; lane < kLanes; ++lane) peak = peaks[lane] > peak ? peaks[lane] : peak;
   const float total = sum_of(seen, [&](int64_t j, int64_t) __attribute__((always_inline)) {
-    const Vec weight = exp(load(scores + j) - peak);
+    const Vec weight = exp_or_zero(load(scores + j) - peak);
     store(scores + j, weight);
     return weight;
   });

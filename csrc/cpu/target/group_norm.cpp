@@ -2,7 +2,7 @@
 
 #include "cpu/normalization.h"
 #include "cpu/target/elements.h"
-#include "cpu/target/row_sum.h"
+#include "cpu/target/row_moments.h"
 
 namespace intel_ext::cpu::INTEL_EXT_TARGET {
 namespace {
@@ -15,13 +15,10 @@ void normalize_group(const GroupNorm n, int64_t group) {
   const auto value = [&](int64_t j, int64_t count) __attribute__((always_inline)) {
     return load(element(input, kDtype, j), kDtype, count);
   };
-  const float mean = n.mean[group] = sum_of(length, value) / length;
-  const float squares =
-      sum_of(length, [&](int64_t j, int64_t count) __attribute__((always_inline)) {
-        return (value(j, count) - mean) * (value(j, count) - mean);
-      });
+  const RowMoments moments = moments_of(length, value);
+  const float mean = n.mean[group] = moments.mean;
   const float inverse = n.inverse_deviation[group] =
-      1 / __builtin_sqrtf(squares / length + n.epsilon);
+      1 / __builtin_sqrtf(moments.variance + n.epsilon);
   for (int64_t c = 0; c < n.channels; ++c) {
     const int64_t channel = group % n.groups * n.channels + c, end = (c + 1) * n.pixels;
     const float scale = inverse * n.weight[channel], shift = n.bias[channel];

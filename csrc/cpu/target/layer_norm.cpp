@@ -2,7 +2,7 @@
 
 #include "cpu/target/copy.h"
 #include "cpu/target/drivers.h"
-#include "cpu/target/row_sum.h"
+#include "cpu/target/row_moments.h"
 
 namespace intel_ext::cpu::INTEL_EXT_TARGET {
 namespace {
@@ -13,13 +13,8 @@ void normalize_row(const LayerNorm n, int64_t row, const float* weight, const fl
   const auto value = [&](int64_t j, int64_t count) __attribute__((always_inline)) {
     return load(element(input, kDtype, j), kDtype, count);
   };
-  const float mean = sum_of(n.columns, value) / n.columns;
-  const float squares =
-      sum_of(n.columns, [&](int64_t j, int64_t count) __attribute__((always_inline)) {
-        const Vec centred = value(j, count) - mean;
-        return centred * centred;
-      });
-  const float inverse = 1 / __builtin_sqrtf(squares / n.columns + n.epsilon);
+  const RowMoments moments = moments_of(n.columns, value);
+  const float mean = moments.mean, inverse = 1 / __builtin_sqrtf(moments.variance + n.epsilon);
   store(element(n.mean, n.parameter_dtype, row), splat(mean), n.parameter_dtype, 1);
   store(element(n.inverse_deviation, n.parameter_dtype, row), splat(inverse), n.parameter_dtype, 1);
 

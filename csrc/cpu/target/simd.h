@@ -140,12 +140,12 @@ INTEL_EXT_INLINE Vec from_bf16(Halves x) { return (Vec)(zero_extend(x) << 16); }
 
 INTEL_EXT_INLINE Halves to_bf16(Vec x) {
 #if INTEL_EXT_AVX512 && defined(__AVX512BF16__)
-  return (Halves)_mm512_cvtneps_pbh(x);
-#else
+  // The instruction takes subnormals, which are class 0x20, for zero.
+  if (__builtin_expect(!_mm512_fpclass_ps_mask(x, 0x20), 1)) return (Halves)_mm512_cvtneps_pbh(x);
+#endif
   const Bits bits = (Bits)x;
   const Bits nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
   return narrow(x == x ? nearest_even : Bits{} + 0x7fc0);
-#endif
 }
 
 INTEL_EXT_INLINE Vec from_f16(Halves x) {
@@ -178,6 +178,19 @@ INTEL_EXT_INLINE Halves to_f16(Vec x) {
   half = magnitude >= 65520.f ? Bits{} + 0x7c00 : half;
   half = x == x ? half : Bits{} + 0x7e00;
   return narrow(half | ((Bits)x >> 16 & 0x8000));
+#endif
+}
+
+// Of a comparison's result.
+INTEL_EXT_INLINE bool any_lane(Ints holds) {
+#if INTEL_EXT_AVX512
+  return _mm512_movepi32_mask((__m512i)holds) != 0;
+#elif INTEL_EXT_AVX2
+  return _mm256_movemask_ps((__m256)holds) != 0;
+#else
+  int32_t any = 0;
+  for (int i = 0; i < kLanes; ++i) any |= holds[i];
+  return any != 0;
 #endif
 }
 
