@@ -74,6 +74,102 @@ def test_values_that_overflow_only_in_the_transforms_are_right(target):
     check("convolution", {"input": x, "weight": weight, "padding": [1]})
 
 
+def assert_each_window_is_right(call):
+    """Each output's error is small beside the inputs in its own window, and so zero if they are."""
+    typical = torch.full_like(call["weight"], call["weight"].abs().mean())
+    terms = reference.convolution(**call | {"input": call["input"].abs(), "weight": typical})
+    error = (convolution(**call) - reference.convolution(**call)).abs()
+    assert (error <= 1e-4 * terms).all()
+
+
+def dense_call(channels=64, side=32):
+    weight = torch.randn(channels, channels, 3, 3)
+    return {"input": torch.randn(1, channels, side, side), "weight": weight, "padding": [1]}
+
+
+@settings(max_examples=25)
+@given(call=calls(), data=st.data(), factor=st.sampled_from([0, 0, 1e-9, 1e-4, 1e4, -1e9, 1e30]))
+def test_an_output_depends_on_its_own_window(target, call, data, factor):
+    call = {
+        "input": call["input"].float().clone(),
+        "weight": call["weight"].float(),
+        "padding": call["padding"],
+    }
+    x = call["input"]
+    y0, x0 = (data.draw(st.integers(0, side - 1)) for side in x.shape[2:])
+    height, width = (data.draw(st.sampled_from([1, 3, 4, 11])) for _ in range(2))
+    channels = data.draw(st.sampled_from([1, x.shape[1]]))
+    x[:, :channels, y0 : y0 + height, x0 : x0 + width] *= factor
+    assert_each_window_is_right(call)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[::2])
+@pytest.mark.parametrize("fill", [0, -9999])
+def test_holes_and_markers_cost_only_their_own_pixels(target, threads, fill, dtype):
+    call = dense_call() | {"dtype": dtype, "out_dtype": torch.float32}
+    call["input"][:, :, 5:18, 7:14] = fill
+    assert uses_winograd(**call)
+    threads(1)
+    alone = convolution(**call)
+    threads(3)
+    assert torch.equal(convolution(**call), alone)
+    far = (alone.abs().amax(1, keepdim=True) < 1e3).expand_as(alone)
+    direct = convolution(**call, winograd=False)
+    reference.assert_close(alone[far], direct[far])
+    assert torch.equal(alone == 0, direct == 0)
+
+
+def test_an_input_with_markers_everywhere_is_computed_directly(target):
+    call = dense_call()
+    call["input"][:, 0, 1::4, 1::4] = 1e9
+    assert not uses_winograd(**call)
+
+
+def test_a_hole_in_one_channel_stays_one_for_filters_that_read_only_that(target):
+    call = dense_call()
+    call["weight"] *= torch.eye(64)[:, :, None, None]
+    call["input"][:, 3, 5:18, 7:22] = 0
+    assert uses_winograd(**call)
+    assert not convolution(**call)[:, 3, 6:17, 8:21].any()
+
+
+def test_edge_filters_give_zero_on_flat_regions(target):
+    call = dense_call()
+    weight = torch.randint(-3, 4, (64, 64, 3, 3)).float()
+    call["weight"] = weight - weight.flip(3)
+    call["weight"][:, :, :, 1] = weight[:, :, :, 1] - weight[:, :, :, 1].roll(1, 2)
+    call["input"][:, :, 3:9, 7:13] = 5
+    assert not convolution(**call)[:, :, 4:8, 8:12].any()
+
+
+@pytest.mark.parametrize("kind", ["box", "blur", "causal", "identity"])
+def test_filters_that_count_or_mask_are_computed_directly(target, kind):
+    call = dense_call()
+    weight = call["weight"]
+    causal = torch.tensor([[1, 1, 1], [1, 0, 0], [0, 0, 0]])
+    filters = {"box": weight**0, "blur": weight.abs(), "causal": weight * causal}
+    assert uses_winograd(**call)
+    assert not uses_winograd(**call | {"weight": filters.get(kind, nn.init.dirac_(weight.clone()))})
+
+
+def test_rectified_and_flat_inputs_keep_it(target):
+    call = dense_call()
+    x = (call["input"] - 1).relu()
+    x[:, :, :12], x[:, :, :, 20:] = 0, torch.rand(64, 1, 1)
+    assert uses_winograd(**call | {"input": x})
+
+
+def test_a_gradient_reaches_only_the_receptive_field(target):
+    call = dense_call()
+    x = call["input"].requires_grad_()
+    upstream = torch.zeros(1, 64, 32, 32)
+    upstream[0, 5, 9, 14], upstream[:, :, 20:] = 1e12, torch.randn(64, 12, 32)
+    (ours,) = torch.autograd.grad(convolution(**call), x, upstream)
+    (exact,) = torch.autograd.grad(reference.convolution(**call), x, upstream.double())
+    assert torch.equal(ours == 0, exact == 0)
+    reference.assert_close(ours[:, :, 12:], exact[:, :, 12:])
+
+
 def test_it_has_a_switch_and_needs_no_memory(no_grad, route):
     route("intel_ext")
     model, x = nn.Conv2d(64, 64, 3, padding=1), torch.randn(1, 64, 16, 16)
