@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import json
 import random
 
 import devices
@@ -15,12 +16,14 @@ from torch import nn
 
 import intel_ext
 from intel_ext import _C
+from intel_ext.cli import main
 
 ops = torch.ops.intel_ext
 device = devices.fixture(*devices.SIMULATED, *devices.REAL)
 with_kernels = devices.fixture("simulated cuda", "cuda")
 real = devices.fixture(*devices.REAL)
 cuda = devices.fixture("cuda")
+old_gpu = devices.fixture(devices.OLD_GPU)
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 
@@ -223,6 +226,47 @@ def test_a_side_stream_and_a_cuda_graph(cuda):
         assert_same(result, stock(x))
 
 
+def test_a_gpu_that_cannot_run_our_kernels_gets_stock_ops(old_gpu, capfd, recwarn):
+    stock, x = net(), image()
+    model = intel_ext.optimize(stock)
+    assert_same(model(x), stock(x))
+    model(x).sum().backward()
+    rows, boxes = torch.randn(3, 8), torch.tensor([[0.0, 1, 1, 3, 3], [0, 1, 1, 3, 3.1]])
+    assert_close(ops.add_norm(rows, rows)[0], F.layer_norm(2 * rows, [8]))
+    assert_close(ops.roi_align(x**0, boxes, 1, 2, 2), torch.ones(2, 8, 2, 2))
+    assert ops.nms(boxes[:, 1:], torch.tensor([0.1, 0.2]), 0.5).tolist() == [1]
+    told = capfd.readouterr().err + "".join(str(warning.message) for warning in recwarn)
+    assert told.count("stock ops on cuda:1") == 1
+    assert "twin (our kernels: no kernel image" in str(intel_ext.explain(model, x))
+
+
+@pytest.mark.filterwarnings("ignore:intel_ext runs stock ops")
+def test_each_gpu_of_a_mixed_machine_takes_its_own_route(old_gpu, no_grad):
+    stock, x = net(), image()
+    model = intel_ext.optimize(stock)
+    for index in (0, 1, 0):
+        _C.simulate_device(torch.device("cuda", index))
+        assert_same(model(x), stock(x))
+        assert ("aten::batch_norm" in ops_run(model, x)) == (index == 1)
+
+
+@pytest.mark.parametrize(
+    ("obstacles", "line"),
+    [
+        (["", ""], "2 devices, route intel_ext"),
+        (["old"], "1 devices, route twin (our kernels: old)"),
+        (["", "old"], "2 devices, cuda:0 route intel_ext; cuda:1 route twin (our kernels: old)"),
+    ],
+)
+def test_info_names_each_gpu_that_gets_stock_ops(monkeypatch, capsys, obstacles, line):
+    monkeypatch.setattr(intel_ext._build_info, "CUDA", None)
+    monkeypatch.setattr(_C, "load_device_library", lambda device: "")
+    monkeypatch.setattr(_C, "device_obstacle", lambda device: obstacles[device.index])
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(obstacles))
+    main(["info", "--json"])
+    assert json.loads(capsys.readouterr().out)["cuda"] == line
+
+
 @pytest.mark.parametrize("kind", ["cuda", "xpu", "cpu", "meta"])
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float64])
 def test_the_route_depends_on_the_device_the_dtype_and_what_is_there(kind, dtype):
@@ -279,3 +323,5 @@ def test_the_cuda_library_loads_and_registers_its_kernels():
     assert _C.load_device_library(torch.device("cuda")) == ""
     for name in ("linear", "convolution"):
         assert torch._C._dispatch_has_kernel_for_dispatch_key(f"intel_ext::{name}", "CUDA")
+    if not torch.cuda.is_available():
+        assert _C.device_obstacle(torch.device("cuda", 0))

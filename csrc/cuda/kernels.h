@@ -2,6 +2,7 @@
 // trust their arguments, except that they skip a box whose image does not exist.
 #pragma once
 
+#include <string>
 #include <variant>
 
 #include "cpu/kernels.h"
@@ -88,13 +89,18 @@ struct Suppression {
 
 using Work = std::variant<Epilogue, EpilogueGradient, AddNorm, RoiAlign, Overlaps, Suppression>;
 
-// Queues the work on the device's current stream, and does not wait for it.
-using Launch = void (*)(const Work& work, int device);
+struct Library {
+  // Queues the work on the device's current stream, and does not wait for it.
+  void (*launch)(const Work& work, int device);
+  // Why this GPU, or its driver, cannot run the kernels; empty if it can.
+  std::string (*obstacle)(int device);
+};
 
-// In simulation.cpp.
-void simulate(const Work& work, int device);
+// In simulation.cpp: a machine whose GPU 0 runs the kernels, and whose others are too old.
+extern const Library kSimulation;
 
-// In launch.cu. Returns null, or why the launch failed.
+// In launch.cu, for the current device. Each returns null, or CUDA's words for what is wrong.
 const char* launch_on(void* stream, const Work& work);
+const char* find_kernels();
 
 }  // namespace intel_ext::cuda

@@ -47,11 +47,23 @@ void start(cudaStream_t stream, const Kind& work) {
   if (count > 0) kernel<<<std::min(blocks, kMostBlocks), kBlockThreads, 0, stream>>>(work, count);
 }
 
+const char* take_error() {
+  const cudaError_t status = cudaGetLastError();
+  return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
+}
+
 }  // namespace
 
 const char* launch_on(void* stream, const Work& work) {
   std::visit([&](const auto& kind) { start(static_cast<cudaStream_t>(stream), kind); }, work);
-  const cudaError_t status = cudaGetLastError();
+  return take_error();
+}
+
+// The driver must find code for this GPU, or compile our PTX. All kernels are in one module.
+const char* find_kernels() {
+  cudaFuncAttributes attributes;
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, kernel<AddNorm>);
+  take_error();  // or the next launch, on any GPU, would report it
   return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
 }
 

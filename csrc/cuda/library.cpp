@@ -15,7 +15,19 @@ void launch(const Work& work, int device) {
               failure);
 }
 
-[[maybe_unused]] const bool registered = (ops::add_device_kernels(c10::kCUDA, launch), true);
+std::string obstacle(int device) {
+  try {
+    const c10::cuda::CUDAGuard guard(device);
+    const char* failure = find_kernels();
+    return failure ? failure : "";
+  } catch (const c10::Error& error) {
+    const std::string message = error.what_without_backtrace();
+    return message.substr(0, message.find('\n'));
+  }
+}
+
+constexpr Library kLibrary = {launch, obstacle};
+[[maybe_unused]] const bool registered = (ops::add_device_kernels(c10::kCUDA, kLibrary), true);
 
 }  // namespace
 }  // namespace intel_ext::cuda

@@ -1,5 +1,7 @@
 // For tests: plays each of a kernel's threads in turn, on the CPU.
 
+#include <stdexcept>
+
 #include "cuda/detection_threads.h"
 #include "cuda/layer_threads.h"
 
@@ -20,14 +22,21 @@ struct PlayedWarp {
   }
 };
 
-}  // namespace
+std::string obstacle(int device) {
+  return device == 0 ? "" : "no kernel image is available for execution on the device";
+}
 
-void simulate(const Work& work, int) {
+void launch(const Work& work, int device) {
+  if (device != 0) throw std::runtime_error(obstacle(device));
   std::visit(
       [](const auto& kind) {
         for (int64_t unit = count_of(kind) - 1; unit >= 0; --unit) run(kind, unit, PlayedWarp());
       },
       work);
 }
+
+}  // namespace
+
+const Library kSimulation = {launch, obstacle};
 
 }  // namespace intel_ext::cuda

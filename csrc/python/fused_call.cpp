@@ -162,7 +162,11 @@ class FusedCall {
     ops::Layer layer = {{weight, weight, {}}, {}, {}};
     choose_dtypes(layer);
     if (!ops::has_kernels(weight.scalar_type())) return "twin";
-    if (ops::is_on_device(weight)) return name_of(ops::device_route(weight, layer.compute_dtype()));
+    if (ops::is_on_device(weight)) {
+      const std::string obstacle = ops::device_obstacle(weight.device());
+      return name_of(ops::device_route(weight, layer.compute_dtype())) +
+             (obstacle.empty() ? "" : " (our kernels: " + obstacle + ")");
+    }
     at::DimVector padding;
     switch (is_convolution_ ? ops::convolution_route(layer, geometry_for(layer, padding))
                             : ops::linear_route(layer)) {

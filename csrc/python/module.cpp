@@ -56,10 +56,11 @@ PYBIND11_MODULE(_C, module) {
   });
 
   module.def("has_device_kernels", ops::has_device_kernels);
+  module.def("device_obstacle", ops::device_obstacle);
   module.def("load_device_library",
              [](c10::Device device) { return ops::load_device_library(device.type()); });
   module.def("simulate_device",
-             [](c10::Device device) { ops::simulate_device(device.type(), cuda::simulate); });
+             [](c10::Device device) { ops::simulate_device(device, cuda::kSimulation); });
 
   module.def("packs_linear_weight", ops::packs_linear_weight);
   module.def("can_be_watched", ops::can_be_watched);

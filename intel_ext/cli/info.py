@@ -23,15 +23,24 @@ def cpu_name() -> str:
     return name
 
 
-def _route(kind: str, unbuilt: str | None) -> str:
-    device = torch.device(kind)
-    failure = unbuilt or _C.load_device_library(device)
+def _routes(kind: str, unbuilt: str | None) -> str:
+    """The route on this kind of device, or on each one if they differ."""
     fused = torch._C._dispatch_has_kernel_for_dispatch_key(
         "mkldnn::_linear_pointwise", kind.upper()
     )
-    route = _C.device_route(device, torch.float32, not failure, fused)
+
+    def route(failure: str) -> str:
+        name = _C.device_route(torch.device(kind), torch.float32, not failure, fused)
+        return f"route {name}" + (f" (our kernels: {failure})" if failure else "")
+
+    failure = unbuilt or _C.load_device_library(torch.device(kind))
     count = torch.get_device_module(kind).device_count()
-    return f"{count} devices, route {route}" + (f" (our kernels: {failure})" if failure else "")
+    obstacles = [failure or _C.device_obstacle(torch.device(kind, i)) for i in range(count)]
+    if len(set(obstacles)) <= 1:
+        return f"{count} devices, {route(obstacles[0] if obstacles else failure)}"
+    return f"{count} devices, " + "; ".join(
+        f"{kind}:{i} {route(obstacle)}" for i, obstacle in enumerate(obstacles)
+    )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,8 +59,8 @@ def run(options: argparse.Namespace) -> None:
         "targets_built": list(targets),
         "vnni": _C.active_target() != "portable" and _C.has_vnni("512" in _C.active_target()),
         "amx": _C.has_amx(),
-        "cuda": _route("cuda", build.CUDA),
-        "xpu": _route("xpu", "there are none"),
+        "cuda": _routes("cuda", build.CUDA),
+        "xpu": _routes("xpu", "there are none"),
         "torch": str(torch.__version__),
         "built_for_torch": build.TORCH,
         "compiler": _C.COMPILER,

@@ -3,6 +3,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <dlfcn.h>
 
+#include <array>
 #include <atomic>
 #include <mutex>
 
@@ -13,12 +14,29 @@
 namespace intel_ext::ops {
 namespace {
 
+// A loaded library, and what it said of each GPU: one machine may have both old and new ones.
+struct Kernels {
+  const std::string& obstacle(c10::DeviceIndex index) {
+    Verdict& verdict = verdicts[index];
+    std::call_once(verdict.asked, [&] { verdict.obstacle = library.load()->obstacle(index); });
+    return verdict.obstacle;
+  }
+
+  struct Verdict {
+    std::once_flag asked;
+    std::string obstacle;
+    std::atomic<bool> was_told;
+  };
+  std::atomic<const cuda::Library*> library = nullptr;
+  std::array<Verdict, std::numeric_limits<c10::DeviceIndex>::max() + 1> verdicts = {};
+};
+
 struct Device {
   c10::DeviceType type;
   const char* library;  // of our kernels, which lies beside this one
   bool uses_onednn;
 
-  std::atomic<cuda::Launch> launch = nullptr;
+  Kernels kernels = {};
   std::once_flag tried = {};
   std::string failure = {};
 };
@@ -29,26 +47,41 @@ Device devices[] = {
     {c10::kXPU, nullptr, true},
 };
 
-std::atomic<c10::DeviceType> simulated_type = c10::kCPU;
-std::atomic<cuda::Launch> simulated_launch = nullptr;
+std::atomic<c10::Device> simulated{c10::Device(c10::kCPU)};
+Kernels simulated_kernels;
 
 Device* find_device(c10::DeviceType type) {
   Device* found = std::ranges::find(devices, type, &Device::type);
   return found == std::end(devices) ? nullptr : found;
 }
 
-cuda::Launch launch_for(const at::Tensor& tensor) {
-  if (tensor.is_cpu()) return simulated_launch;
-  Device* device = find_device(tensor.device().type());
-  if (!device || !device->library) return nullptr;
-  if (!device->launch) {
-    if (const std::string failure = load_device_library(device->type); !failure.empty()) {
-      TORCH_WARN_ONCE("intel_ext runs stock ops on ", device->type,
-                      ", since its own kernels did not load: ", failure);
-    }
+// Where the work for a tensor on `device` goes.
+struct Place {
+  explicit Place(c10::Device given) : device(given.is_cpu() ? simulated.load() : given) {
+    if (!device.has_index()) device = c10::Device(device.type(), 0);
+    Device* kind = find_device(device.type());
+    if (!kind || !kind->library) return;
+    kernels = given.is_cpu() ? &simulated_kernels : &kind->kernels;
   }
-  return device->launch;
-}
+
+  const std::string& obstacle() const {
+    if (!kernels->library) load_device_library(device.type());
+    return kernels->library ? kernels->obstacle(device.index())
+                            : find_device(device.type())->failure;
+  }
+
+  bool runs_kernels() const {
+    if (!kernels) return false;
+    const std::string& reason = obstacle();
+    if (!reason.empty() && !kernels->verdicts[device.index()].was_told.exchange(true))
+      TORCH_WARN("intel_ext runs stock ops on ", device,
+                 ", since its own kernels cannot: ", reason);
+    return reason.empty();
+  }
+
+  c10::Device device;
+  Kernels* kernels = nullptr;  // if we have any for this kind of device
+};
 
 bool has_onednn_ops(const at::Tensor& tensor) {
   const auto key = c10::computeDispatchKey({}, {}, tensor.device());
@@ -70,15 +103,15 @@ DeviceRoute device_route(c10::DeviceType type, at::ScalarType dtype, Capabilitie
 }
 
 DeviceRoute device_route(const at::Tensor& tensor, at::ScalarType dtype) {
-  const c10::DeviceType type = tensor.is_cpu() ? simulated_type.load() : tensor.device().type();
-  const Device* device = find_device(type);
+  const Place place(tensor.device());
+  const Device* device = find_device(place.device.type());
   if (!device) return DeviceRoute::twin;
-  return device_route(
-      type, dtype, {launch_for(tensor) != nullptr, device->uses_onednn && has_onednn_ops(tensor)});
+  return device_route(device->type, dtype,
+                      {place.runs_kernels(), device->uses_onednn && has_onednn_ops(tensor)});
 }
 
 bool is_on_device(const at::Tensor& tensor) {
-  return tensor.defined() && (!tensor.is_cpu() || simulated_type != c10::kCPU);
+  return tensor.defined() && (!tensor.is_cpu() || !simulated.load().is_cpu());
 }
 
 bool has_device_kernels(const at::Tensor& t) {
@@ -99,13 +132,19 @@ std::string load_device_library(c10::DeviceType type) {
   return device->failure;
 }
 
-void add_device_kernels(c10::DeviceType type, cuda::Launch launch) {
-  find_device(type)->launch = launch;
+std::string device_obstacle(c10::Device device) {
+  const Place place(device);
+  return place.kernels ? place.obstacle() : "";
+}
+
+void add_device_kernels(c10::DeviceType type, const cuda::Library& library) {
+  find_device(type)->kernels.library = &library;
   register_layers_for(c10::computeDispatchKey({}, {}, c10::Device(type)));
 }
 
 void launch_on_device(const cuda::Work& work, const at::Tensor& where) {
-  launch_for(where)(work, where.device().index());
+  const Place place(where.device());
+  place.kernels->library.load()->launch(work, place.device.index());
 }
 
 cuda::Values values_of(const OptionalTensor& t) {
@@ -121,9 +160,10 @@ bool can_pack(int64_t columns, std::initializer_list<cuda::Values> all) {
          });
 }
 
-void simulate_device(c10::DeviceType type, cuda::Launch launch) {
-  simulated_type = type;
-  simulated_launch = launch;
+void simulate_device(c10::Device device, const cuda::Library& library) {
+  simulated_kernels.library = &library;
+  for (auto& verdict : simulated_kernels.verdicts) verdict.was_told = false;
+  simulated = device;
   note_change();
 }
 

@@ -35,8 +35,12 @@ INTEL_EXT_API bool has_device_kernels(const at::Tensor& tensor);
 // Returns why the library is not there, or nothing once it is.
 INTEL_EXT_API std::string load_device_library(c10::DeviceType type);
 
-// Such a library calls this as it is loaded.
-INTEL_EXT_API void add_device_kernels(c10::DeviceType type, cuda::Launch launch);
+// Why the kernels that we have for this kind of device do not run on this one; empty if they do, or
+// if we have none. Each GPU is asked once.
+INTEL_EXT_API std::string device_obstacle(c10::Device device);
+
+// A device's library calls this as it is loaded.
+INTEL_EXT_API void add_device_kernels(c10::DeviceType type, const cuda::Library& library);
 
 void launch_on_device(const cuda::Work& work, const at::Tensor& where);
 
@@ -46,7 +50,7 @@ cuda::Values values_of(const OptionalTensor& tensor);
 // Whether rows of this length, in all these tensors, can be moved a pack at a time.
 bool can_pack(int64_t columns, std::initializer_list<cuda::Values> all);
 
-// For tests: CPU tensors take this kind of device's routes, with `launch` for its kernels.
-INTEL_EXT_API void simulate_device(c10::DeviceType type, cuda::Launch launch);
+// For tests: CPU tensors take this device's routes, with `library` for its kernels.
+INTEL_EXT_API void simulate_device(c10::Device device, const cuda::Library& library);
 
 }  // namespace intel_ext::ops
