@@ -1,5 +1,6 @@
 """The ops' backward passes, against float64."""
 
+import devices
 import pytest
 import reference
 import torch
@@ -7,10 +8,14 @@ import torch.nn.functional as F
 from blocks import ops_run
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reference import ACTIVATIONS, DTYPES, assert_close, rms_error
+from reference import ACTIVATIONS, DTYPES, assert_close, assert_same, rms_error
 from strategies import convolution_calls, linear_calls, size, tails, tensor
+from torch import nn
+
+import intel_ext
 
 ops = torch.ops.intel_ext
+device = devices.fixture("cpu", "simulated cuda")
 FIXED = ("norm_mean", "norm_var")
 POLICY = ("prepack", "channels_last")
 
@@ -294,6 +299,83 @@ def test_batched_gradients(op, extras):
     )
     for name, value in exact.items():
         assert rms_error(actual[name], value) < 2e-5, name
+
+
+class LeaveOut(torch.autograd.Function):
+    """Hands back no gradient, as DDP does for a result that the loss did not use."""
+
+    forward = staticmethod(lambda context, y: y.clone())
+    backward = staticmethod(lambda context, gradient: None)
+
+
+def assert_no_gradients(result, inputs):
+    found = torch.autograd.grad(LeaveOut.apply(result).sum(), inputs, allow_unused=True)
+    assert all(gradient is None for gradient in found)
+
+
+@pytest.mark.parametrize("extras", TAILS)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("op", FUNCTIONS)
+def test_an_unused_result_gives_none_for_gradients(device, op, layout, extras):
+    for activation in ("relu", "gelu"):
+        call = small_call(op, activation, *extras)
+        if op != "linear":
+            call["input"] = call["input"].contiguous(memory_format=layout)
+        call = leaves(call)
+        wanted = [v for v in call.values() if torch.is_tensor(v) and v.requires_grad]
+        assert_no_gradients(ops.match_layout(FUNCTIONS[op][0](**call)), wanted)
+
+
+def test_the_other_ops_give_none_for_gradients_too():
+    x, image = torch.randn(3, 4, requires_grad=True), torch.randn(1, 2, 5, 5, requires_grad=True)
+    assert_no_gradients(ops.interaction([x, x]), x)
+    assert_no_gradients(ops.roi_align(image, torch.tensor([[0.0, 1, 1, 3, 3]]), 1, 2, 2), image)
+    bags = ops.merged_embedding_bag([x], [torch.tensor([0, 2])], [torch.tensor([0])], [0])
+    assert_no_gradients(bags[0], x)
+
+
+@settings(max_examples=60)
+@given(data=st.data(), create_graph=st.booleans(), last=st.booleans())
+def test_weights_gradients_have_stocks_strides(device, data, create_graph, last):
+    def pick(*values):
+        return data.draw(st.sampled_from(values))
+
+    axes, groups, kernel = pick(1, 2, 2, 3), pick(1, 2, 8), pick(1, 2, 3)
+    window = pick(("Conv", {}), ("Conv", {"padding": "same"}), ("ConvTranspose", {"stride": 2}))
+    layer = getattr(nn, f"{window[0]}{axes}d")(8, 8, kernel, groups=groups, **window[1])
+    plain, dtype = getattr(nn, f"Conv{axes}d"), pick(torch.float32, torch.float32, torch.float64)
+    stock = nn.Sequential(plain(8, 8, 1), nn.GELU(), layer, nn.ReLU(), plain(8, 4, 1)).to(dtype)
+    if last and axes == 2:
+        stock.to(memory_format=torch.channels_last)
+    x = torch.randn(2, 8, *[4] * axes, dtype=dtype)
+    ours, theirs = (
+        torch.autograd.grad(m(x).square().sum(), list(m.parameters()), create_graph=create_graph)
+        for m in (intel_ext.optimize(stock), stock)
+    )
+    for actual, expected, weight in zip(ours, theirs, stock.parameters(), strict=True):
+        assert_same(actual, expected)
+        assert last or actual.stride() == weight.stride()
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("shape", [(5, 7), (520, 530)])
+def test_a_transposed_weight_gets_a_transposed_gradient(shape, create_graph):
+    call = leaves({"input": tensor([6, shape[0]]), "weight": tensor(shape).t()})
+    ours, stock = (
+        gradients(f, call, create_graph=create_graph)
+        for f in (ops.linear, lambda input, weight: F.linear(input, weight))
+    )
+    assert_same(ours, stock)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("op", ["convolution", "batch_norm"])
+def test_a_residuals_gradient_has_its_layout(op, create_graph):
+    call = small_call(op, "gelu", "norm", "before", "after", "mul")
+    call |= {name: call[name].contiguous() for name in ("before", "after")}
+    found = gradients(FUNCTIONS[op][0], leaves(call), create_graph=create_graph)
+    assert found["before"].is_contiguous()
+    assert found["after"].is_contiguous()
 
 
 @pytest.mark.parametrize("gradient", [False, True])

@@ -1,7 +1,9 @@
 #include "ops/layout.h"
 
+#include <ATen/Context.h>
 #include <ATen/DimVector.h>
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/native/ConvUtils.h>
 #include <ATen/ops/empty_like.h>
 #include <c10/util/strides.h>
 
@@ -32,6 +34,14 @@ at::Tensor transposed(const at::Tensor& from, at::Tensor to, int64_t rows, int64
   return to;
 }
 
+// Stock takes the operands of a 1-D convolution for images of one row.
+bool row_is_channels_last(const at::Tensor& t) {
+  const std::array<int64_t, 4> sizes = {t.size(0), t.size(1), 1, t.size(2)};
+  const std::array<int64_t, 4> strides = {t.stride(0), t.stride(1), t.size(2) * t.stride(2),
+                                          t.stride(2)};
+  return c10::is_channels_last_strides_2d(at::IntArrayRef(sizes), at::IntArrayRef(strides));
+}
+
 int64_t pixels(const at::Tensor& tensor) { return c10::multiply_integers(tensor.sizes().slice(2)); }
 
 }  // namespace
@@ -51,6 +61,50 @@ at::Tensor match_layout(const at::Tensor& input, const OptionalTensor& source,
   if (input.requires_grad()) return channels_first_with_gradient(input);
   const at::AutoDispatchBelowADInplaceOrView not_a_view;
   return to_channels_first(input);
+}
+
+bool weight_is_channels_last(const at::Tensor& weight) {
+  return weight.dim() == 3 ? row_is_channels_last(weight) : looks_channels_last(weight);
+}
+
+bool stock_is_channels_last(const Operands& operands, const Geometry& geometry,
+                            at::ScalarType compute) {
+  const at::Tensor& weight = operands.weight;
+  const at::Tensor input =
+      operands.input.dim() == weight.dim() ? operands.input : operands.input.unsqueeze(0);
+  // Stock makes a sequence contiguous first, which leaves the strides of one channel as they are.
+  const bool is_asked_for =
+      weight_is_channels_last(weight) ||
+      (weight.dim() == 3 ? input.is_contiguous() && row_is_channels_last(input)
+                         : looks_channels_last(input));
+  if (!is_asked_for || weight.is_meta()) return is_asked_for;
+  // Of the CPU's backends for images only NNPACK drops the layout, and oneDNN goes before it.
+  const bool has_onednn = at::hasMKLDNN() && at::globalContext().userEnabledMkldnn();
+  if (weight.dim() < 5 && weight.is_cpu() && has_onednn) return true;
+
+  const ConvolutionShape s = convolution_shape(operands, geometry);
+  // Stock pads the input by what the trailing side has more, and the backend sees that size.
+  at::DimVector sizes(input.sizes());
+  for (int64_t axis = 0; axis < s.axes; ++axis)
+    sizes[axis + 2] += s.trailing[axis] - s.leading[axis];
+  const at::Tensor element = weight.new_empty({}, weight.options().dtype(compute));
+  const auto symbolic = [](at::IntArrayRef values) { return c10::fromIntArrayRefSlow(values); };
+  const at::native::ConvBackend backend = at::native::select_conv_backend(
+      element.expand(sizes), element.expand(weight.sizes()), {}, symbolic(s.stride),
+      symbolic(s.leading), symbolic(s.dilation), geometry.transposed, symbolic(s.output_padding),
+      geometry.groups, {});
+  // The backend's rule also reads the dtype, and which operand is channels-last does not matter.
+  const at::DimVector probe_sizes(std::max<int64_t>(4, weight.dim()), 2);
+  const at::Tensor probe =
+      element.new_empty_strided(probe_sizes, channels_last_strides(probe_sizes));
+  return at::native::_determine_backend_memory_format(probe, probe, backend) !=
+         at::MemoryFormat::Contiguous;
+}
+
+at::Tensor with_own_gradient_layout(const at::Tensor& weight) {
+  if (!weight.requires_grad() || !weight.is_contiguous() || looks_channels_last(weight))
+    return weight;
+  return weight.flatten().view_as(weight);
 }
 
 bool is_dense_channels_last(const at::Tensor& tensor) {

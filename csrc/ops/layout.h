@@ -10,6 +10,20 @@ namespace intel_ext::ops {
 INTEL_EXT_API at::Tensor match_layout(const at::Tensor& input, const OptionalTensor& source,
                                       const OptionalTensor& leader);
 
+// Whether a plain weight makes stock's convolution channels-last, on backends that have that
+// layout.
+INTEL_EXT_API bool weight_is_channels_last(const at::Tensor& weight);
+
+// Whether stock gives this convolution of plain tensors a channels-last result. That depends on the
+// backend that it picks, by device, dtype, sizes and threads. The op itself follows the simpler
+// `result_is_channels_last`, since fake tensors must predict its strides.
+INTEL_EXT_API bool stock_is_channels_last(const Operands& operands, const Geometry& geometry,
+                                          at::ScalarType compute);
+
+// `weight`, for a stock convolution of an input that only we made channels-last. Its gradient would
+// otherwise follow that input.
+at::Tensor with_own_gradient_layout(const at::Tensor& weight);
+
 // The rest are for plain CPU tensors, and are unseen by autograd.
 
 // Whether the tensor has no gaps, with channels innermost.

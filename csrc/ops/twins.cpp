@@ -6,6 +6,7 @@
 #include <ATen/ops/linear.h>
 
 #include "ops/activations.h"
+#include "ops/layout.h"
 #include "ops/onednn.h"
 
 namespace intel_ext::ops {
@@ -91,7 +92,8 @@ at::Tensor convolution_twin(const Layer& layer, const Geometry& geometry) {
   at::Tensor x = shape.batched ? input : input.unsqueeze(0);
   if (geometry.channels_last && shape.axes == 2 && !x.is_cpu())
     x = x.contiguous(at::MemoryFormat::ChannelsLast);
-  const at::Tensor y = stock_convolution(x, weight, bias, geometry, shape);
+  const at::Tensor y =
+      stock_convolution(x, with_own_gradient_layout(weight), bias, geometry, shape);
   const at::Tensor normalized = normalize(y, layer.epilogue);
   return finish_convolution(shape.batched ? normalized : normalized.squeeze(0), layer, geometry);
 }

@@ -24,7 +24,8 @@ struct LayerState : NodeState {
   bool transposed;
   int64_t groups;
   at::DimVector input_sizes, weight_sizes;
-  bool input_is_channels_first, before_is_channels_first, channels_last_weight;
+  bool input_is_channels_first, before_is_channels_first;
+  bool channels_last_weight, column_major_weight;
   Policy policy;
   bool on_kernels;
 };
@@ -40,6 +41,7 @@ struct FusedLayer : torch::autograd::Function<FusedLayer> {
                             const OptionalTensor& before, const LayerCall* call) {
     const NodeScope scope;
     const at::AutoDispatchBelowADInplaceOrView below;
+    keep_gradients_undefined(context);
     const auto& [layer, geometry, shape] = *call;
     at::Tensor out = geometry ? convolution_cpu(layer, *geometry) : linear_cpu(layer);
 
@@ -50,8 +52,10 @@ struct FusedLayer : torch::autograd::Function<FusedLayer> {
           std::tie(shape, geometry->transposed, geometry->groups);
     s.input_sizes = input.sizes();
     s.weight_sizes = weight.sizes();
-    s.channels_last_weight = looks_channels_last(weight);
-    s.input_is_channels_first = geometry && !s.channels_last_weight && !looks_channels_last(input);
+    s.channels_last_weight = weight_is_channels_last(weight);
+    s.column_major_weight = !geometry && !weight.is_contiguous() && weight.t().is_contiguous();
+    s.input_is_channels_first =
+        geometry && !looks_channels_last(weight) && !looks_channels_last(input);
     s.before_is_channels_first = geometry && before && before->is_contiguous();
     s.policy = layer.policy;
     s.on_kernels =
@@ -63,6 +67,7 @@ struct FusedLayer : torch::autograd::Function<FusedLayer> {
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    if (!gradients[0].defined()) return variable_list(kArguments);
     const NodeScope scope;
     const LayerState& s = NodeState::of<LayerState>(context);
     const auto wants = [&](Argument argument) { return s.wants(context, argument); };
@@ -101,7 +106,7 @@ struct FusedLayer : torch::autograd::Function<FusedLayer> {
     }
     // Whatever made a channels-first tensor gets its gradient so, as from stock.
     const auto laid_out = [&](const at::Tensor& t, bool channels_first) {
-      return !channels_first ? t : first_order ? to_channels_first(t) : t.contiguous();
+      return channels_first ? gradient_in_layout(t, false) : t;
     };
     if (wants(kBefore)) results[kBefore] = laid_out(gradient, s.before_is_channels_first);
 
@@ -110,13 +115,16 @@ struct FusedLayer : torch::autograd::Function<FusedLayer> {
                              wants(kInput) ? weight : at::Tensor(),
                              s.input_sizes,
                              s.weight_sizes,
-                             s.channels_last_weight,
+                             s.column_major_weight,
                              s.policy,
                              first_order && s.on_kernels};
     const LayerGradients found =
         s.shape ? convolution_gradients(b, *s.shape, s.transposed, s.groups) : linear_gradients(b);
     if (wants(kInput)) results[kInput] = laid_out(found.input, s.input_is_channels_first);
-    results[kWeight] = found.weight;
+    if (wants(kWeight)) {
+      results[kWeight] =
+          s.shape ? gradient_in_layout(found.weight, s.channels_last_weight) : found.weight;
+    }
     return results;
   }
 };

@@ -220,14 +220,19 @@ LayerGradients linear_gradients(const LayerBackward& b) {
   LayerGradients results;
   if (b.on_kernels) {
     if (b.weight.defined()) results.input = times_weight(b.gradient, b.weight).view(b.input_sizes);
-    if (b.input.defined())
-      results.weight = times_input(b.gradient, b.input.contiguous(), outputs, inputs);
+    if (b.input.defined()) {
+      const at::Tensor input = b.input.contiguous();
+      results.weight = b.column_major_weight ? times_input(input, b.gradient, inputs, outputs).t()
+                                             : times_input(b.gradient, input, outputs, inputs);
+    }
     return results;
   }
   const at::Tensor rows = for_stock(b.gradient, compute).reshape({-1, outputs});
   if (b.weight.defined()) results.input = rows.mm(for_stock(b.weight, compute)).view(b.input_sizes);
-  if (b.input.defined())
-    results.weight = rows.t().mm(for_stock(b.input, compute).reshape({-1, inputs}));
+  if (b.input.defined()) {
+    const at::Tensor input = for_stock(b.input, compute).reshape({-1, inputs});
+    results.weight = b.column_major_weight ? input.t().mm(rows).t() : rows.t().mm(input);
+  }
   return results;
 }
 
@@ -263,10 +268,17 @@ LayerGradients convolution_gradients(const LayerBackward& b, const ConvolutionSh
   if (our_weight) {
     const at::Tensor input = to_channels_last(b.input);
     c.input = input.const_data_ptr();
-    const at::Tensor found = as_given(weight_gradient(b.gradient, input, c));
-    results.weight = b.channels_last_weight ? found : to_channels_first(found);
+    results.weight = as_given(weight_gradient(b.gradient, input, c));
   }
   return results;
+}
+
+at::Tensor gradient_in_layout(const at::Tensor& gradient, bool channels_last) {
+  const bool on_kernels = is_plain(gradient) && !c10::GradMode::is_enabled();
+  if (!channels_last && on_kernels) return to_channels_first(gradient);
+  const auto dense = [](const at::Tensor& t) { return t.contiguous().view(-1).view(t.sizes()); };
+  if (!channels_last) return dense(gradient);
+  return dense((on_kernels ? to_channels_last(gradient) : gradient).movedim(1, -1)).movedim(-1, 1);
 }
 
 at::Tensor pass_back_from_result(const Activation& activation, const at::Tensor& gradient,

@@ -13,7 +13,7 @@ struct LayerBackward {
   at::Tensor weight;  // defined if the input's is
   at::IntArrayRef input_sizes;
   at::IntArrayRef weight_sizes;
-  bool channels_last_weight;
+  bool column_major_weight;  // of a linear layer, whose gradient is then so too
   Policy policy;
   bool on_kernels;  // or else in differentiable stock ops
 };
@@ -27,6 +27,10 @@ LayerGradients linear_gradients(const LayerBackward& backward);
 // For a batched input, with the same padding at both ends of each axis.
 LayerGradients convolution_gradients(const LayerBackward& backward, const ConvolutionShape& shape,
                                      bool transposed, int64_t groups);
+
+// With exactly the strides that stock gives a new tensor in that layout, on axes of one element
+// too: DDP compares them. It is differentiable where gradients are being recorded.
+at::Tensor gradient_in_layout(const at::Tensor& gradient, bool channels_last);
 
 // In stock ops, for "none" and the activations that save their result.
 at::Tensor pass_back_from_result(const Activation& activation, const at::Tensor& gradient,

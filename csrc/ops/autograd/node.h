@@ -19,6 +19,12 @@ struct NodeScope {
   c10::impl::ExcludeDispatchKeyGuard no_autocast{c10::autocast_dispatch_keyset};
 };
 
+// A result that the loss leaves out, as under DDP, has an undefined gradient. Our nodes hand that
+// on, as stock's do: zeros in its place would let weight decay and momentum move unused weights.
+inline void keep_gradients_undefined(AutogradContext* context) {
+  context->set_materialize_grads(false);
+}
+
 // What a node keeps besides its saved tensors. Its optional tensors are its first arguments.
 struct NodeState {
   template <class State>

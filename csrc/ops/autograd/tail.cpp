@@ -106,10 +106,7 @@ variable_list kernel_gradients(AutogradContext* context, const TailState& s,
   if (wants(kWeight)) results[kWeight] = products.tensor();
   if (wants(kBias)) results[kBias] = sums.tensor();
   if (wants(kSlope)) results[kSlope] = slope_sums.tensor();
-  if (wants(kBefore))
-    results[kBefore] = s.before_is_channels_first ? to_channels_first(inner) : inner;
-  if (wants(kAfter) && s.after_is_channels_first)
-    results[kAfter] = to_channels_first(results[kAfter]);
+  if (wants(kBefore)) results[kBefore] = inner;
   return results;
 }
 
@@ -185,6 +182,7 @@ struct FusedTail : torch::autograd::Function<FusedTail> {
                             const OptionalTensor& after, const TailCall* call) {
     const NodeScope scope;
     const at::AutoDispatchBelowADInplaceOrView below;
+    keep_gradients_undefined(context);
     const Epilogue& e = call->epilogue;
     Layer layer = {{}, e, {}};
     if (!given(e.norm_mean)) std::swap(layer.operands.bias, layer.epilogue.norm_bias);
@@ -234,17 +232,25 @@ struct FusedTail : torch::autograd::Function<FusedTail> {
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    variable_list results(kArguments);
+    if (!gradients[0].defined()) return results;
     const NodeScope scope;
     const TailState& s = NodeState::of<TailState>(context);
     const variable_list saved = context->get_saved_variables();
-    return is_first_order(gradients[0]) ? kernel_gradients(context, s, saved, gradients[0])
-                                        : twin_gradients(context, s, saved, gradients[0]);
+    results = is_first_order(gradients[0]) ? kernel_gradients(context, s, saved, gradients[0])
+                                           : twin_gradients(context, s, saved, gradients[0]);
+    if (s.before_is_channels_first && s.wants(context, kBefore))
+      results[kBefore] = gradient_in_layout(results[kBefore], false);
+    if (s.after_is_channels_first && s.wants(context, kAfter))
+      results[kAfter] = gradient_in_layout(results[kAfter], false);
+    return results;
   }
 };
 
 struct ChannelsFirst : torch::autograd::Function<ChannelsFirst> {
-  static at::Tensor forward(AutogradContext*, const at::Tensor& input) {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& input) {
     const NodeScope scope;
+    keep_gradients_undefined(context);
     return to_channels_first(input);
   }
   static variable_list backward(AutogradContext*, const variable_list& gradients) {

@@ -100,6 +100,7 @@ at::Tensor dispatch(const at::Tensor& values, const at::Tensor& rois, const RoiC
 struct RoiAlign : torch::autograd::Function<RoiAlign> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& values,
                             const at::Tensor& rois, const RoiCall* state) {
+    keep_gradients_undefined(context);
     NodeState::make<RoiState>(context, {}).call = *state;
     context->save_for_backward({rois});
     const at::AutoDispatchBelowADInplaceOrView below;
@@ -107,6 +108,7 @@ struct RoiAlign : torch::autograd::Function<RoiAlign> {
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    if (!gradients[0].defined()) return variable_list(3);
     const NodeScope scope;
     const RoiCall& s = NodeState::of<RoiState>(context).call;
     return {dispatch(gradients[0], context->get_saved_variables()[0], s, !s.is_backward), {}, {}};

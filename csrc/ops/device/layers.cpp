@@ -5,6 +5,7 @@
 
 #include "ops/device/devices.h"
 #include "ops/host.h"
+#include "ops/layout.h"
 #include "ops/onednn.h"
 #include "ops/steps.h"
 #include "ops/twins.h"
@@ -90,7 +91,8 @@ at::Tensor convolution_device(const Layer& layer, const Geometry& geometry) {
     return convolution_twin(layer, geometry);
 
   const at::Tensor input = dense_along(operand(layer, layer.operands.input), 1);
-  const at::Tensor weight = dense_along(operand(layer, layer.operands.weight), 1);
+  const at::Tensor weight =
+      dense_along(with_own_gradient_layout(operand(layer, layer.operands.weight)), 1);
   if (fused) {
     return dense_along(
                onednn::fused_convolution(input, weight, bias_of(layer), geometry.groups, s, *fused),

@@ -98,6 +98,7 @@ struct DeviceTail : torch::autograd::Function<DeviceTail> {
                             const OptionalTensor& scale, const OptionalTensor& shift,
                             const OptionalTensor& slope, const OptionalTensor& after,
                             const Layer* layer, const char* op, int64_t channel_axis) {
+    keep_gradients_undefined(context);
     const Epilogue& e = layer->epilogue;
     at::Tensor out = run_tail(op, input, *layer, channel_axis);
     auto& s = NodeState::make<DeviceTailState>(
@@ -122,9 +123,11 @@ struct DeviceTail : torch::autograd::Function<DeviceTail> {
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    variable_list results(8);
+    if (!gradients[0].defined()) return results;
     const NodeScope scope;
     const auto& s = NodeState::of<DeviceTailState>(context);
-    variable_list saved = context->get_saved_variables(), results(8);
+    variable_list saved = context->get_saved_variables();
     saved[kShift] = s.shift.value_or(at::Tensor());
     if (s.is_given[kAfter] && !saved[kAfter].defined()) results[kAfter] = gradients[0];
     const bool first_order = !at::GradMode::is_enabled() && is_ordinary(gradients[0]);

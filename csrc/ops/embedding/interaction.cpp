@@ -43,6 +43,7 @@ struct PairProducts : torch::autograd::Function<PairProducts> {
     unrecorded_kernels().interaction(
         {rows.data(), count, samples, width, {out.mutable_data_ptr(), dtype_of(out), sizes[1]}},
         threads());
+    keep_gradients_undefined(context);
     context->save_for_backward(features.vec());
     return out;
   }
@@ -51,7 +52,9 @@ struct PairProducts : torch::autograd::Function<PairProducts> {
   // features.
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const NodeScope scope;
-    const at::Tensor all = at::stack(context->get_saved_variables(), 1);
+    const variable_list features = context->get_saved_variables();
+    if (!gradients[0].defined()) return variable_list(features.size());
+    const at::Tensor all = at::stack(features, 1);
     const int64_t count = all.size(1), width = all.size(2);
     const at::ScalarType dtype = stock_dtype(all, all.scalar_type());
     const at::Tensor places = empty_result({count * count}, at::kLong);

@@ -57,7 +57,7 @@ struct MergedBags : torch::autograd::Function<MergedBags> {
     }
     context->save_for_backward(saved);
     context->mark_non_differentiable(frozen);
-    context->set_materialize_grads(false);
+    keep_gradients_undefined(context);
     return results;
   }
 
