@@ -15,8 +15,8 @@ with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
 
     for dtype in dtypes:
         optimized = intel_ext.optimize(model, dtype=dtype)
-        with intel_ext.autocast(image.device, dtype):
-            traced = torch.jit.trace(optimized, (image,), check_trace=False, strict=False)
+        with intel_ext.autocast(image.device, dtype, cache_enabled=False):
+            traced = torch.jit.trace(optimized, (image,), strict=False)
             torch.jit.freeze(traced).save(Path(folder, "model.pt"))
         photograph.show(f"frozen, {dtype}", torch.jit.load(Path(folder, "model.pt"))(image))
 

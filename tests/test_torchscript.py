@@ -270,3 +270,171 @@ def test_a_script_module_s_copy_has_parameters_of_its_own(gradients):
     optimized(image()).sum().backward()
     assert all(p.is_leaf and p.grad is not None for p in optimized.parameters())
     assert all(p.grad is None for p in script.parameters())
+
+
+def outcome(function, *inputs):
+    """Its result as a dense tensor, with its layout, or None if it raises."""
+    try:
+        result = function(*inputs)
+    except (RuntimeError, TypeError):
+        return None
+    if result.is_nested:
+        return torch.cat(result.unbind()), "nested"
+    return result.to_dense(), result.layout
+
+
+def assert_same_outcome(script, stock, *inputs):
+    """Where stock raises, a script may still have an answer."""
+    if (expected := outcome(stock, *inputs)) is not None:
+        result = outcome(script, *inputs)
+        assert result is not None, script(*inputs)
+        assert result[1] == expected[1]
+        torch.testing.assert_close(result[0], expected[0], rtol=1e-4, atol=1e-5)
+
+
+def adds_in_place(self, x, r):
+    y = self.fc(x)
+    y += r
+    return y.tanh()
+
+
+def scales_in_place(self, x, r):
+    y = self.fc(x).tanh()
+    y *= r
+    return y
+
+
+TAILS = [
+    adds_in_place,
+    scales_in_place,
+    lambda self, x, r: (self.fc(x) + r).sigmoid(),
+    lambda self, x, r: r + self.fc(x).relu(),
+    lambda self, x, r: r * self.fc(x),
+]
+FUSED = {
+    "fused trace": lambda model, *inputs: intel_ext.optimize(trace(model, *inputs)),
+    "trace of optimized": lambda model, *inputs: trace(intel_ext.optimize(model), *inputs),
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("forward", TAILS)
+@pytest.mark.parametrize("way", FUSED)
+def test_a_fused_graph_takes_whatever_the_stock_one_does(way, forward):
+    model, x = block(forward, fc=nn.Linear(8, 8)), image(4, 8)
+    stock, script = trace(model, x, x), reloaded(FUSED[way](model, x, x))
+    assert runs_our_kernels(script, x, x)
+    others = [x.double(), x.bfloat16(), x.long(), x > 0, x.cfloat(), x.to_sparse(), image(2, 4, 8)]
+    others += [torch.tensor(value) for value in (2, 2.0, 2j, [2.0])] + [x[0, 0].double()]
+    for residual in others:
+        assert_same_outcome(script, stock, x, residual)
+    for input in (x.to_sparse(), x.to_sparse_csr(), x.to_mkldnn(), x[0], x[:0]):
+        assert_same_outcome(script, stock, input, x[:1])
+    nested = torch.nested.nested_tensor([x, x[:2]])
+    assert_same_outcome(script, stock, nested, nested)
+    with torch.enable_grad():
+        assert_same_outcome(script, stock, x.to_sparse(), x.double())
+
+
+@pytest.mark.parametrize("way", FUSED)
+def test_a_fused_add_in_place_cannot_grow_its_target(way):
+    x = image(4, 8)
+    script = FUSED[way](block(adds_in_place, fc=nn.Linear(8, 8)), x, x)
+    with pytest.raises(RuntimeError, match="broadcast"):
+        script(x, image(2, 4, 8))
+
+
+@pytest.mark.parametrize("step", [nn.BatchNorm1d, nn.PReLU])
+@pytest.mark.parametrize("way", FUSED)
+def test_a_step_along_axis_1_stays_there_for_another_rank(way, step):
+    model = randomize(nn.Sequential(nn.Linear(8, 6), step(6)))
+    model[1].weight.normal_()
+    script = FUSED[way](model, image(4, 8))
+    assert not {"aten::batch_norm", "aten::prelu"} & set(ops_run(script, image(4, 8)))
+    for x in (image(4, 8), image(2, 6, 8)):
+        agree(script, model, x, calls=1)
+
+
+def test_a_scripted_step_along_axis_1_stays_there_for_an_unbatched_input():
+    model = nn.Sequential(conv(), nn.PReLU(8))
+    model[1].weight.normal_()
+    agree(intel_ext.optimize(torch.jit.script(model)), model, image(8, 8, 5))
+
+
+def test_a_quantized_trace_is_right_for_another_rank():
+    model = randomize(nn.Sequential(nn.Linear(32, 6), nn.BatchNorm1d(6)))
+    small = intel_ext.quantize(model, intel_ext.quantization.Dynamic())
+    agree(trace(small, image(4, 32)), small, image(2, 6, 32))
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+@pytest.mark.parametrize("traces_first", [False, True])
+def test_a_fused_graph_can_be_cast(traces_first, dtype):
+    model, x = net(), image()
+    if traces_first:
+        script = intel_ext.optimize(trace(model, x), dtype=dtype)
+    else:
+        script = trace(intel_ext.optimize(model, dtype=dtype), x)
+    torch.testing.assert_close(script.double()(x.double()), model.double()(x.double()))
+    result = script.half()(x.half())
+    assert result.dtype == torch.float16
+    assert rms_error(result, model(x.double())) < 2e-2
+
+
+@pytest.mark.filterwarnings("ignore:Complex modules")
+def test_a_fused_script_can_be_made_complex():
+    model, x = nn.Sequential(conv(), nn.Tanh(), nn.Linear(5, 5)), image() + 1j * image()
+    script = intel_ext.optimize(torch.jit.script(model))
+    for contender in (model, script):
+        for parameter in contender.to(torch.cfloat).parameters():
+            parameter.mul_(0.3 + 0.1j)
+    torch.testing.assert_close(script(x), model(x))
+
+
+@pytest.mark.parametrize("traced_as", [torch.contiguous_format, torch.channels_last])
+def test_a_trace_follows_the_layout_of_each_input(traced_as):
+    model = nn.Sequential(conv(), nn.ReLU(), nn.MaxPool2d(2), conv(), nn.Tanh())
+    script = trace(intel_ext.optimize(model), image().to(memory_format=traced_as))
+    for x in (image(), image().to(memory_format=torch.channels_last)):
+        assert script(x).stride() == model(x).stride()
+        agree(script, model, x, calls=1)
+
+
+def pre_norm(self, x):
+    x = x + self.first(self.norm(x))
+    return self.second(self.last_norm(x))
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_a_trace_passes_torchs_own_check(gradients):
+    linears = {"first": nn.Linear(8, 8), "second": nn.Linear(8, 8)}
+    norms = {"norm": nn.LayerNorm(8), "last_norm": nn.LayerNorm(8)}
+    vit = torchvision.models.VisionTransformer(8, 4, 1, 2, 8, 8).eval()
+    cases = (block(pre_norm, **linears, **norms), image(2, 5, 8)), (net(), image())
+    for model, x in (*cases, (vit, image(2, 3, 8, 8))):
+        with torch.set_grad_enabled(gradients and model is not vit):
+            agree(torch.jit.trace(intel_ext.optimize(model), x), model, x, calls=1)
+
+
+class Regions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(8, 8)
+
+    def forward(self, x):
+        with torch.autocast("cpu", dtype=torch.bfloat16):
+            inside = [self.fc(x).relu(), torch.nn.functional.linear(x, self.fc.weight), x @ x.t()]
+        z = self.fc(x)
+        return inside, [self.fc(x).relu(), F.gelu(self.fc(x)), self.fc(x) + z]
+
+
+@pytest.mark.parametrize("outer", [False, True])
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_script_has_stocks_dtypes_under_autocast(freeze, outer):
+    stock, x = torch.jit.script(Regions().eval()), image(4, 8)
+    stock = torch.jit.freeze(stock) if freeze else stock
+    with torch.autocast("cpu", enabled=not outer):
+        script = intel_ext.optimize(stock)
+    with torch.autocast("cpu", enabled=outer):
+        torch.testing.assert_close(script(x), stock(x), rtol=0.02, atol=0.05)
+    assert "intel_ext::linear" in ops_run(script, x)

@@ -5,6 +5,7 @@
 
 #include "jit/rewrites.h"
 #include "ops/activations.h"
+#include "ops/as_written.h"
 #include "ops/host.h"
 
 namespace intel_ext::jit {
@@ -55,11 +56,6 @@ class Chain {
         (is_linear_ ? weight_.dim() != 2 : weight_.dim() < 3)) {
       return false;
     }
-    if (is_linear_ && !is_none(argument(head, "bias"))) {
-      const auto bias = known_value(argument(head, "bias"), context_);
-      if (!bias || (bias->isTensor() && bias->toTensor().sizes() != weight_.sizes().slice(0, 1)))
-        return false;
-    }
     for (const char* name : {"input", "weight", "bias", "stride", "padding", "dilation",
                              "transposed", "output_padding", "groups"}) {
       if (Value* value = argument(head, name)) arguments_[name] = value;
@@ -71,16 +67,15 @@ class Chain {
     arguments_["auto_kernel"] = IValue(options.auto_kernel_selection);
     arguments_["winograd"] = IValue(options.winograd);
     if (options.dtype) arguments_["dtype"] = IValue(*options.dtype);
-    // Otherwise the op's own promotion is stock's, also after a later `.to()` or under autocast.
-    if (options.dtype) arguments_["out_dtype"] = IValue(weight_.scalar_type());
     return is_linear_ || argument(head, "padding")->type() != c10::StringType::get() ||
-           spell_out_padding();
+           take_named_padding();
   }
 
-  // Stock's norm and PReLU work along axis 1, which for a linear layer depends on the input's rank.
   void take_norm() {
+    if (!(is_linear_ ? context_.options.linear_bn_folding : context_.options.conv_bn_folding))
+      return;
     Node* node = next_step();
-    if (is_linear_ || !node || aten_name(node) != "batch_norm" || node->input(0) != last()) return;
+    if (!node || aten_name(node) != "batch_norm" || node->input(0) != last()) return;
     const auto training = constant(argument(node, "training"));
     if (!training || training->toBool() || is_none(argument(node, "running_mean"))) return;
     for (const auto& [ours, theirs] : {std::pair{"norm_mean", "running_mean"},
@@ -105,13 +100,8 @@ class Chain {
     Value* residual = unprofiled(node->input(ours_first ? 1 : 0));
     if (!residual->type()->cast<c10::TensorType>()) return;
     if (is_in_place(node)) {
-      // `residual += y` writes to a tensor that others may read. And `y += residual` keeps y's
-      // dtype, which after an earlier residual is not known.
-      if (!ours_first || arguments_.contains("before")) return;
-      if (weight_.scalar_type() != at::kFloat)
-        arguments_["out_dtype"] = IValue(weight_.scalar_type());
-    } else if (arguments_.contains("out_dtype") && !context_.options.dtype) {
-      return;
+      if (!ours_first) return;  // `residual += y` writes to a tensor that others may read
+      written_ |= place == "before" ? ops::kBeforeInPlace : ops::kAfterInPlace;
     }
     arguments_[place] = residual;
     if (place == "after") arguments_["after_op"] = IValue(std::string(name));
@@ -136,8 +126,7 @@ class Chain {
       inputs.resize(1);
     } else if (name == "prelu") {
       slope = unprofiled(inputs[0]);
-      const auto known = known_value(slope, context_);
-      if (!known || (is_linear_ && known->toTensor().numel() != 1)) return;
+      if (!known_value(slope, context_)) return;
       inputs.clear();
     } else if (name == "clamp_min" || name == "clamp_max") {
       inputs.insert(name == "clamp_min" ? inputs.end() : inputs.begin(), nullptr);
@@ -165,6 +154,7 @@ class Chain {
     const torch::jit::WithInsertPoint here(nodes_.back());
     const auto symbol =
         c10::Symbol::fromQualString(is_linear_ ? "intel_ext::linear" : "intel_ext::convolution");
+    arguments_["as_written"] = IValue(written_);
     std::vector<Value*> inputs;
     for (const c10::Argument& formal :
          torch::jit::getAllOperatorsFor(symbol).at(0)->schema().arguments()) {
@@ -184,20 +174,11 @@ class Chain {
  private:
   Value* last() const { return nodes_.back()->output(); }
 
-  bool spell_out_padding() {
-    const auto padding = constant(argument(nodes_[0], "padding"));
-    const auto dilation = constant(argument(nodes_[0], "dilation"));
-    if (!padding || !dilation) return false;
-    const int64_t axes = weight_.dim() - 2;
-    const std::vector<int64_t> gaps = dilation->toIntVector();
-    if (gaps.size() != 1 && std::ssize(gaps) != axes) return false;
-    std::vector<int64_t> sides(2 * axes, 0);
-    for (int64_t axis = 0; axis < axes && padding->toStringRef() == "same"; ++axis) {
-      const int64_t total = (weight_.size(axis + 2) - 1) * gaps[axis % gaps.size()];
-      sides[axis] = total / 2;
-      sides[axes + axis] = total - total / 2;
-    }
-    arguments_["padding"] = IValue(sides);
+  bool take_named_padding() {
+    const auto name = constant(argument(nodes_[0], "padding"));
+    if (!name || (name->toStringRef() != "same" && name->toStringRef() != "valid")) return false;
+    if (name->toStringRef() == "same") written_ |= ops::kSamePadding;
+    arguments_.erase("padding");
     return true;
   }
 
@@ -238,6 +219,7 @@ class Chain {
   std::map<std::string, Argument> arguments_;
   at::Tensor weight_;
   bool is_linear_ = false;
+  int64_t written_ = ops::kAsWritten;
   std::string leader_;
 };
 
@@ -252,17 +234,31 @@ std::optional<IValue> known_value(Value* value, const Context& context) {
   return owner->toObject()->getAttr(value->node()->s(c10::attr::name));
 }
 
+std::vector<Node*> outside_autocast_regions(Block* block) {
+  std::vector<Node*> nodes;
+  int depth = 0;
+  for (Node* node : block->nodes()) {
+    const bool is_edge = node->kind() == prim::Enter || node->kind() == prim::Exit;
+    if (is_edge && node->input(0)->type()->str().ends_with(".autocast")) {
+      depth += node->kind() == prim::Enter ? 1 : -1;
+    } else if (depth == 0) {
+      nodes.push_back(node);
+    }
+  }
+  return nodes;
+}
+
 std::vector<Group> fuse_groups(Block* block, const Context& context) {
   // No layer is ever part of another's tail, so these outlive the earlier chains.
   std::vector<Node*> heads;
-  for (Node* node : block->nodes()) {
+  for (Node* node : outside_autocast_regions(block)) {
     if (is_layer(aten_name(node))) heads.push_back(node);
   }
   std::vector<Group> groups;
   for (Node* head : heads) {
     Chain chain(head, context);
     if (!chain.take_layer()) continue;
-    if (context.options.conv_bn_folding) chain.take_norm();
+    chain.take_norm();
     if (context.options.epilogues) {
       chain.take_residual("before");
       chain.take_activation();

@@ -15,28 +15,26 @@ namespace intel_ext {
 namespace jit {
 namespace {
 
-// Hands the readers of `node`'s result to a new node before it, if its op has a namesake.
-bool use_namesake(Node* node) {
+// Replaces `node`, if its op has a namesake.
+void use_namesake(Node* node) {
   const c10::FunctionSchema* schema = node->kind().is_aten() ? node->maybeSchema() : nullptr;
-  if (!schema || !overrides::has_namesake(schema->operator_name())) return false;
+  if (!schema || !overrides::has_namesake(schema->operator_name())) return;
   const std::string name = std::string("intel_ext::") + node->kind().toUnqualString();
   Node* ours = node->owningGraph()->create(c10::Symbol::fromQualString(name), node->inputs());
   ours->insertBefore(node)->copyMetadata(node);
   ours->output()->setType(node->output()->type());
   node->output()->replaceAllUsesWith(ours->output());
-  return true;
+  node->destroy();
 }
 
 void fuse(Block* block, const Context& context) {
-  for (Node* node : block->nodes()) {
+  for (Node* node : outside_autocast_regions(block)) {
     for (Block* inner : node->blocks()) fuse(inner, context);
   }
   const std::vector<Group> groups = fuse_groups(block, context);
   if (!groups.empty()) choose_layouts(block, groups, context);
   if (!context.options.aten_overrides) return;
-  for (auto it = block->nodes().begin(); it != block->nodes().end(); ++it) {
-    if (use_namesake(*it)) it.destroyCurrent();
-  }
+  for (Node* node : outside_autocast_regions(block)) use_namesake(node);
 }
 
 bool environment_allows_fusion() {
@@ -57,17 +55,14 @@ std::atomic<bool> fusion_enabled{environment_allows_fusion()};
 
 }  // namespace
 
-torch::jit::Module fused_clone(const torch::jit::Module& module, const Options& options) {
-  // Even a deep copy shares its class, and so its graphs, with the original.
-  torch::jit::Module clone = module.clone(/*inplace=*/true);
-  for (const torch::jit::Method& method : clone.get_methods()) {
-    std::shared_ptr<Graph> graph = method.graph();
-    torch::jit::Inline(*graph);
-    torch::jit::ConstantPropagationImmutableTypes(graph);
-    fuse(graph->block(), {options, &clone});
-    torch::jit::EliminateDeadCode(graph);
-  }
-  return clone;
+void fuse_method(std::shared_ptr<Graph> graph, const torch::jit::Module& self,
+                 const Options& options) {
+  // Or inlining would put the casts of the caller's autocast into the graph.
+  const c10::impl::ExcludeDispatchKeyGuard plain(c10::autocast_dispatch_keyset);
+  torch::jit::Inline(*graph);
+  torch::jit::ConstantPropagationImmutableTypes(graph);
+  fuse(graph->block(), {options, &self});
+  torch::jit::EliminateDeadCode(graph);
 }
 
 }  // namespace jit

@@ -12,6 +12,7 @@ struct Options {
   std::optional<at::ScalarType> dtype;
   bool epilogues = true;
   bool conv_bn_folding = true;
+  bool linear_bn_folding = true;
   bool weights_prepack = true;
   bool auto_kernel_selection = true;
   bool channels_last = true;
@@ -19,8 +20,19 @@ struct Options {
   bool aten_overrides = true;
 };
 
-// A module that shares `module`'s tensors, with every method fused. It need not be frozen.
-INTEL_EXT_API torch::jit::Module fused_clone(const torch::jit::Module& module,
-                                             const Options& options);
+// Fuses each of the graph's layers. Its first input is `self`, which need not be frozen.
+void fuse_method(std::shared_ptr<torch::jit::Graph> graph, const torch::jit::Module& self,
+                 const Options& options);
+
+// Gives `module` a class of its own, with every method fused, or its stock class again. It stays
+// the same object, with the same attributes and children.
+INTEL_EXT_API void fuse_module(const torch::jit::Module& module, const Options& options);
+INTEL_EXT_API bool unfuse_module(const torch::jit::Module& module);  // whether it was fused
+
+// A module of the same class with a deep copy of each attribute. `children` has copies, by name.
+INTEL_EXT_API torch::jit::Module copy_module(
+    const torch::jit::Module& module,
+    const std::unordered_map<std::string, torch::jit::Module>& children,
+    const std::function<at::Tensor(at::Tensor)>& copy_tensor);
 
 }  // namespace intel_ext::jit

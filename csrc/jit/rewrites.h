@@ -24,6 +24,9 @@ struct Group {
   std::string leader;  // names the residual that stock takes the result's layout from, if any
 };
 
+// Torch casts the operands of the stock ops in such a region, and would not know ours.
+std::vector<Node*> outside_autocast_regions(Block* block);
+
 // Makes one node of each layer and its tail.
 std::vector<Group> fuse_groups(Block* block, const Context& context);
 

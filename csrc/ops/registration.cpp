@@ -6,6 +6,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
+#include "ops/as_written.h"
 #include "ops/autograd/functions.h"
 #include "ops/cpu_ops.h"
 #include "ops/device/devices.h"
@@ -19,7 +20,7 @@
 #define TAIL_SCHEMA                                                                                \
   INTEL_EXT_EPILOGUE_SCHEMA                                                                        \
   "ScalarType? dtype=None, ScalarType? out_dtype=None, bool prepack=True, bool auto_kernel=True, " \
-  "bool winograd=True"
+  "bool winograd=True, int as_written=0"
 
 namespace intel_ext::ops {
 namespace {
@@ -32,18 +33,24 @@ template <class... Middle>
 using Signature = at::Tensor(const at::Tensor&, const at::Tensor&, Optional, Middle..., Optional,
                              Optional, Optional, Optional, double, Optional, std::string_view,
                              at::ArrayRef<double>, Optional, Optional, std::string_view,
-                             OptionalDtype, OptionalDtype, bool, bool, bool);
+                             OptionalDtype, OptionalDtype, bool, bool, bool, int64_t);
 
 // Calls `f` with the arguments in schema order.
 template <class F, class... Middle>
-at::Tensor spread_layer(const F& f, const Layer& layer, Middle... middle) {
+at::Tensor spread_layer(const F& f, const Layer& layer, int64_t written, Middle... middle) {
   const auto& [o, e, p] = layer;
   return f(o.input, o.weight, o.bias, middle..., e.norm_mean, e.norm_var, e.norm_weight,
            e.norm_bias, e.norm_eps, e.before, e.activation, e.activation_args, e.slope, e.after,
-           e.after_op, p.dtype, p.out_dtype, p.prepack, p.auto_kernel, p.winograd);
+           e.after_op, p.dtype, p.out_dtype, p.prepack, p.auto_kernel, p.winograd, written);
 }
 
-struct LinearCall {
+// What both calls hold. Its fields are in schema order, so that a list of arguments fills it.
+struct Arguments {
+  Layer layer;
+  int64_t written;
+};
+
+struct LinearCall : Arguments {
   using Function = Signature<>;
   static constexpr const char* kName = kLinear;
 
@@ -51,22 +58,22 @@ struct LinearCall {
   static LinearCall gather(const Args&... args) {
     return {{args...}};
   }
+  static LinearCall of(const WrittenCall& call) { return {{call.layer(), 0}}; }
+  WrittenCall as_written() const { return {layer, nullptr, written}; }
   template <class F>
-  static at::Tensor spread(const F& f, const Layer& layer) {
-    return spread_layer(f, layer);
+  static at::Tensor spread(const F& f, const Layer& layer, int64_t written) {
+    return spread_layer(f, layer, written);
   }
   template <class F>
   at::Tensor spread(const F& f) const {
-    return spread(f, layer);
+    return spread(f, layer, written);
   }
   at::Tensor cpu() const { return linear_cpu(layer); }
   at::Tensor device() const { return linear_device(layer); }
   at::Tensor with_gradient() const { return linear_with_gradient(layer); }
-
-  Layer layer;
 };
 
-struct ConvolutionCall {
+struct ConvolutionCall : Arguments {
   using Function = Signature<at::IntArrayRef, at::IntArrayRef, at::IntArrayRef, bool,
                              at::IntArrayRef, int64_t, bool>;
   static constexpr const char* kName = kConvolution;
@@ -80,22 +87,44 @@ struct ConvolutionCall {
     return {{input, weight, bias, tail...},
             {stride, padding, dilation, transposed, output_padding, groups, channels_last}};
   }
+  static ConvolutionCall of(const WrittenCall& call) {
+    return {{call.layer(), 0}, call.geometry()};
+  }
+  WrittenCall as_written() const { return {layer, &geometry, written}; }
   template <class F>
-  static at::Tensor spread(const F& f, const Layer& layer, const Geometry& g) {
-    return spread_layer(f, layer, g.stride, g.padding, g.dilation, g.transposed, g.output_padding,
-                        g.groups, g.channels_last);
+  static at::Tensor spread(const F& f, const Layer& layer, int64_t written, const Geometry& g) {
+    return spread_layer(f, layer, written, g.stride, g.padding, g.dilation, g.transposed,
+                        g.output_padding, g.groups, g.channels_last);
   }
   template <class F>
   at::Tensor spread(const F& f) const {
-    return spread(f, layer, geometry);
+    return spread(f, layer, written, geometry);
   }
   at::Tensor cpu() const { return convolution_cpu(layer, geometry); }
   at::Tensor device() const { return convolution_device(layer, geometry); }
   at::Tensor with_gradient() const { return convolution_with_gradient(layer, geometry); }
 
-  Layer layer;
   Geometry geometry;
 };
+
+// `on_cpu` is null for a kernel that takes every tensor for a device's.
+template <class Call>
+at::Tensor run_call(const Call& call, at::Tensor (Call::*on_cpu)() const) {
+  if (!call.written) {
+    return on_cpu && !is_on_device(call.layer.operands.input) ? (call.*on_cpu)() : call.device();
+  }
+  const WrittenCall written = call.as_written();
+  if (!written.operands_fit() || !written.tail_fits()) return written.in_steps();
+  const at::Tensor result = run_call(Call::of(written), on_cpu);
+  return written.must_reset_strides(result) ? match_layout(result, {}, {}) : result;
+}
+
+// A script graph may hand it the result of stock steps, which need have no strides.
+at::Tensor match_any_layout(const at::Tensor& input, Optional source, Optional leader) {
+  const auto if_strided = [](Optional t) { return given(t) && is_strided(*t) ? t : std::nullopt; };
+  if (input.defined() && !is_strided(input)) return input;
+  return match_layout(input, if_strided(source), if_strided(leader));
+}
 
 template <class Call, class Function = typename Call::Function>
 struct Op;
@@ -110,15 +139,12 @@ struct Op<Call, at::Tensor(Args...)> {
   }
 
   static at::Tensor dispatch(Args... args) { return handle().call(args...); }
-  static at::Tensor device(Args... args) { return Call::gather(args...).device(); }
-  static at::Tensor cpu(Args... args) {
-    const Call call = Call::gather(args...);
-    return is_on_device(call.layer.operands.input) ? call.device() : call.cpu();
-  }
+  static at::Tensor device(Args... args) { return run_call<Call>(Call::gather(args...), nullptr); }
+  static at::Tensor cpu(Args... args) { return run_call(Call::gather(args...), &Call::cpu); }
 
   static at::Tensor autograd(c10::DispatchKeySet keys, Args... args) {
     if (const Call call = Call::gather(args...); needs_gradient(call.layer))
-      return is_on_device(call.layer.operands.input) ? call.device() : call.with_gradient();
+      return run_call(call, &Call::with_gradient);
     const at::AutoDispatchBelowADInplaceOrView below;
     return handle().redispatch(keys & c10::after_ADInplaceOrView_keyset, args...);
   }
@@ -126,7 +152,7 @@ struct Op<Call, at::Tensor(Args...)> {
   // The op rounds its own operands, so that the weight stays the one whose packed copy is kept.
   static at::Tensor autocast(c10::DispatchKeySet keys, Args... args) {
     Call call = Call::gather(args...);
-    if (const auto dtype = autocast_dtype(call.layer.operands)) call.layer.policy.dtype = dtype;
+    apply_autocast(call.layer, call.written, /*in_script=*/true);
     const c10::impl::ExcludeDispatchKeyGuard plain(c10::autocast_dispatch_keyset);
     return call.spread([&](Args... cast) {
       return handle().redispatch(keys - c10::autocast_dispatch_keyset, cast...);
@@ -136,7 +162,10 @@ struct Op<Call, at::Tensor(Args...)> {
   static void implement(torch::Library& m, const char* name) {
     using c10::DispatchKey;
     m.impl(name, torch::dispatch(DispatchKey::CPU, TORCH_FN(cpu)));
-    m.impl(name, torch::dispatch(DispatchKey::CompositeExplicitAutograd, TORCH_FN(device)));
+    for (const auto key : {DispatchKey::CompositeExplicitAutograd, DispatchKey::NestedTensorCPU,
+                           DispatchKey::NestedTensorCUDA}) {
+      m.impl(name, torch::dispatch(key, TORCH_FN(device)));
+    }
     m.impl(name, torch::dispatch(DispatchKey::Autograd, TORCH_FN(autograd)));
     for (const auto key :
          {DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA, DispatchKey::AutocastXPU}) {
@@ -169,11 +198,17 @@ std::optional<at::ScalarType> autocast_dtype(const Operands& operands) {
 }
 
 at::Tensor linear(const Layer& layer) {
-  return LinearCall::spread(Op<LinearCall>::dispatch, layer);
+  return LinearCall::spread(Op<LinearCall>::dispatch, layer, 0);
 }
 
 at::Tensor convolution(const Layer& layer, const Geometry& geometry) {
-  return ConvolutionCall::spread(Op<ConvolutionCall>::dispatch, layer, geometry);
+  return ConvolutionCall::spread(Op<ConvolutionCall>::dispatch, layer, 0, geometry);
+}
+
+at::Tensor call_as_written(const Layer& layer, const Geometry* geometry, int64_t written) {
+  return geometry
+             ? ConvolutionCall::spread(Op<ConvolutionCall>::dispatch, layer, written, *geometry)
+             : LinearCall::spread(Op<LinearCall>::dispatch, layer, written);
 }
 
 void register_layers_for(c10::DispatchKey key) {
@@ -188,7 +223,7 @@ TORCH_LIBRARY(intel_ext, m) {
         {at::Tag::pt2_compliant_tag});
   m.def("match_layout(Tensor(a) input, Tensor? source=None, Tensor? leader=None) -> Tensor(a)");
   m.impl("match_layout",
-         torch::dispatch(c10::DispatchKey::CompositeImplicitAutograd, TORCH_FN(match_layout)));
+         torch::dispatch(c10::DispatchKey::CompositeImplicitAutograd, TORCH_FN(match_any_layout)));
   Op<LinearCall>::implement(m, "linear");
   Op<ConvolutionCall>::implement(m, "convolution");
 }

@@ -6,6 +6,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/Exceptions.h>
 
+#include "ops/as_written.h"
 #include "ops/checks.h"
 #include "ops/device/devices.h"
 #include "ops/host.h"
@@ -20,17 +21,14 @@ namespace {
 using ops::given;
 using ops::OptionalTensor;
 
-// How the model's own code wrote a residual's add or multiply, which decides the dtype and layout
-// that stock gives its result.
-enum class Order {
-  second,    // y + residual
-  first,     // residual + y
-  in_place,  // y += residual
-};
-
-Order parse_order(const std::string& name) {
-  return name == "first" ? Order::first : name == "in_place" ? Order::in_place : Order::second;
+// The flag for the way in which the model wrote a residual, which decides the dtype and layout that
+// stock gives its result.
+int64_t order_flag(py::handle order, ops::Written first, ops::Written in_place) {
+  const auto name = order.cast<std::string>();
+  return name == "first" ? first : name == "in_place" ? in_place : int64_t{0};
 }
+
+bool is_tracing() { return c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer); }
 
 std::vector<int64_t> integers(py::handle values) { return values.cast<std::vector<int64_t>>(); }
 
@@ -103,25 +101,32 @@ class FusedCall {
   FusedCall(py::object geometry, py::object tail, py::object policy, py::object form)
       : is_convolution_(!geometry.is_none()),
         norm_eps_(tail.attr("norm_eps").cast<double>()),
-        norm_promotes_(tail.attr("norm_promotes").cast<bool>()),
         activation_(tail.attr("activation").cast<std::string>()),
         activation_args_(tail.attr("activation_args").cast<std::vector<double>>()),
         after_op_(tail.attr("after_op").cast<std::string>()),
-        before_order_(parse_order(tail.attr("before_order").cast<std::string>())),
-        after_order_(parse_order(tail.attr("after_order").cast<std::string>())),
-        resets_strides_(tail.attr("resets_strides").cast<bool>()),
         dtype_(policy.attr("dtype").cast<std::optional<at::ScalarType>>()),
-        narrow_(policy.attr("narrow").cast<bool>()),
         channels_last_(policy.attr("channels_last").cast<bool>()),
         prepack_(policy.attr("prepack").cast<bool>()),
         auto_kernel_(policy.attr("auto_kernel").cast<bool>()),
         winograd_(policy.attr("winograd").cast<bool>()) {
+    const auto note = [&](py::handle on, ops::Written flag) {
+      if (on.cast<bool>()) written_ |= flag;
+    };
+    note(tail.attr("norm_promotes"), ops::kNormPromotes);
+    note(tail.attr("resets_strides"), ops::kResetsStrides);
+    note(policy.attr("narrow"), ops::kNarrowResult);
+    note(policy.attr("narrow_input"), ops::kNarrowInput);
+    written_ |= order_flag(tail.attr("before_order"), ops::kBeforeFirst, ops::kBeforeInPlace) |
+                order_flag(tail.attr("after_order"), ops::kAfterFirst, ops::kAfterInPlace);
     if (!form.is_none()) form_.emplace(form);
     if (!is_convolution_) return;
     axes_ = geometry.attr("axes").cast<int64_t>();
     stride_ = integers(geometry.attr("stride"));
-    same_ = py::isinstance<py::str>(geometry.attr("padding"));
-    if (!same_) padding_ = integers(geometry.attr("padding"));
+    if (py::isinstance<py::str>(geometry.attr("padding"))) {
+      written_ |= ops::kSamePadding;
+    } else {
+      padding_ = integers(geometry.attr("padding"));
+    }
     dilation_ = integers(geometry.attr("dilation"));
     transposed_ = geometry.attr("transposed").cast<bool>();
     output_padding_ = integers(geometry.attr("output_padding"));
@@ -133,12 +138,21 @@ class FusedCall {
   py::object call(const py::args& args) const {
     std::optional<ops::Layer> layer = gather(args);
     if (!layer) return py::none();
-    at::DimVector padding;
-    const ops::Geometry geometry = geometry_for(*layer, padding);
-    if (!tail_fits(*layer, geometry)) return py::none();
+    // A trace holds no autocast regions.
+    if (is_tracing() && ops::autocast_is_turned_off(layer->operands.input.device().type()))
+      layer->policy.dtype.reset();
+    int64_t written = written_;
+    ops::apply_autocast(*layer, written, /*in_script=*/false);
+    const ops::Geometry window = geometry();
+    const ops::Geometry* if_any = is_convolution_ ? &window : nullptr;
+    const ops::WrittenCall call(*layer, if_any, written);
+    if (!(form_ || call.operands_fit()) || !call.tail_fits()) return py::none();
     at::Tensor result;
     if (form_) {
-      const auto quantized = form_->bind(args[1], *layer, geometry);
+      // That op has no `as_written`, and a trace may be given an input of another rank.
+      const ops::Epilogue& e = layer->epilogue;
+      if (!is_convolution_ && (e.norm_mean || e.slope) && is_tracing()) return py::none();
+      const auto quantized = form_->bind(args[1], call.layer(), if_any ? call.geometry() : window);
       if (!quantized) return py::none();
       const py::gil_scoped_release release;
       // Its autograd kernel, which only refuses a backward pass, is boxed.
@@ -147,28 +161,31 @@ class FusedCall {
       result = ops::quantized_layer(*quantized);
     } else {
       const py::gil_scoped_release release;
-      result = is_convolution_ ? ops::convolution(*layer, geometry) : ops::linear(*layer);
+      // A trace must decide afresh for each input.
+      result = is_tracing()      ? ops::call_as_written(*layer, if_any, written)
+               : is_convolution_ ? ops::convolution(call.layer(), call.geometry())
+                                 : ops::linear(call.layer());
     }
-    if (is_convolution_ && resets_strides_ && !channels_last_ && result.is_contiguous() &&
-        ops::looks_channels_last(result)) {
-      result = match_layout(result);
-    }
+    if (call.must_reset_strides(result)) result = match_layout(result);
     return py::reinterpret_steal<py::object>(THPVariable_Wrap(std::move(result)));
   }
 
   std::string route(const at::Tensor& weight) const {
     if (form_) return weight.is_cpu() ? form_->route() : "twin";
     if (groups_ <= 0 || weight.dim() != axes_ + 2) return "twin";
-    ops::Layer layer = {{weight, weight, {}}, {}, {}};
-    choose_dtypes(layer);
+    ops::Layer wish = {{weight, weight, {}}, {}, policy()};
+    int64_t written = written_;
+    ops::apply_autocast(wish, written, /*in_script=*/false);
+    const ops::Geometry window = geometry();
+    const ops::WrittenCall call(wish, is_convolution_ ? &window : nullptr, written);
+    const ops::Layer& layer = call.layer();
     if (!ops::has_kernels(weight.scalar_type())) return "twin";
     if (ops::is_on_device(weight)) {
       const std::string obstacle = ops::device_obstacle(weight.device());
       return name_of(ops::device_route(weight, layer.compute_dtype())) +
              (obstacle.empty() ? "" : " (our kernels: " + obstacle + ")");
     }
-    at::DimVector padding;
-    switch (is_convolution_ ? ops::convolution_route(layer, geometry_for(layer, padding))
+    switch (is_convolution_ ? ops::convolution_route(layer, call.geometry())
                             : ops::linear_route(layer)) {
       case ops::Route::ours: return "intel_ext";
       case ops::Route::onednn: return "onednn";
@@ -190,145 +207,83 @@ class FusedCall {
       if (!is_plain_tensor(object)) return {};
       t[i] = THPVariable_Unpack(object);
       const at::ScalarType dtype = t[i]->scalar_type();
-      if (!(ops::has_kernels(dtype) || dtype == at::kDouble || (form_ && dtype == at::kByte)))
+      if (form_ && !ops::has_kernels(dtype) && dtype != at::kDouble && dtype != at::kByte)
         return {};
     }
-    if (t[1]->dim() != axes_ + 2 || (t[2] && t[2]->sizes() != at::IntArrayRef{outputs(*t[1])}))
-      return {};
-    ops::Layer layer = {{*t[0], *t[1], t[2]},
-                        {t[3], t[4], t[5], t[6], norm_eps_, t[7], activation_, activation_args_,
-                         t[8], t[9], after_op_},
-                        {}};
-    choose_dtypes(layer);
-    return layer;
+    if (t[1]->dim() != axes_ + 2) return {};
+    return ops::Layer{{*t[0], *t[1], t[2]},
+                      {t[3], t[4], t[5], t[6], norm_eps_, t[7], activation_, activation_args_, t[8],
+                       t[9], after_op_},
+                      policy()};
   }
 
-  int64_t outputs(const at::Tensor& weight) const {
-    return transposed_ ? weight.size(1) * groups_ : weight.size(0);
-  }
+  ops::Policy policy() const { return {dtype_, {}, prepack_, auto_kernel_, winograd_}; }
 
-  // The result gets the dtype that the stock calls would give it, unless it may stay `narrow_`.
-  void choose_dtypes(ops::Layer& layer) const {
-    const at::ScalarType stored = layer.operands.weight.scalar_type();
-    const auto autocast = ops::autocast_dtype(layer.operands);
-    const bool lowered =
-        dtype_ && stored != at::kDouble && layer.operands.input.scalar_type() != at::kDouble;
-    at::ScalarType out = autocast                                     ? *autocast
-                         : lowered && narrow_ && stored == at::kFloat ? *dtype_
-                                                                      : stored;
-    const auto promote = [&](const OptionalTensor& residual, Order order) {
-      if (residual && order != Order::in_place)
-        out = c10::promoteTypes(out, residual->scalar_type());
-    };
-    if (norm_promotes_ && (autocast || !lowered || !narrow_)) {
-      const ops::Epilogue& e = layer.epilogue;
-      for (const auto* t : {&e.norm_mean, &e.norm_var, &e.norm_weight, &e.norm_bias})
-        promote(*t, Order::second);
-    }
-    promote(layer.epilogue.before, before_order_);
-    if (autocast && layer.epilogue.slope) out = *autocast;
-    promote(layer.epilogue.after, after_order_);
-    layer.policy = {autocast  ? autocast
-                    : lowered ? dtype_
-                              : std::nullopt,
-                    out, prepack_, auto_kernel_, winograd_};
-  }
-
-  // The geometry refers to `padding`.
-  ops::Geometry geometry_for(const ops::Layer& layer, at::DimVector& padding) const {
-    padding.assign(padding_.begin(), padding_.end());
-    if (same_) {
-      padding.resize(2 * axes_);
-      for (int64_t axis = 0; axis < axes_; ++axis) {
-        const int64_t total = (layer.operands.weight.size(axis + 2) - 1) * dilation_.at(axis);
-        padding[axis] = total / 2;
-        padding[axes_ + axis] = total - total / 2;
-      }
-    }
-    return {stride_, padding, dilation_, transposed_, output_padding_, groups_, channels_last_};
-  }
-
-  bool tail_fits(const ops::Layer& layer, const ops::Geometry& geometry) const {
-    const ops::Epilogue& e = layer.epilogue;
-    const at::Tensor& input = layer.operands.input;
-    // Off the CPU, autocast computes softplus in fp32.
-    if (!input.is_cpu() && activation_ == "softplus" && ops::autocast_dtype(layer.operands))
-      return false;
-    // Stock's norm and PReLU work along axis 1, whatever the layer's channel axis is.
-    const bool per_channel = e.norm_mean || (e.slope && e.slope->numel() > 1);
-    if (per_channel && input.dim() != axes_ + 2) return false;
-    // A norm that is written out in tensor ops broadcasts, and differentiates its statistics.
-    for (const auto* t : {&e.norm_mean, &e.norm_var, &e.norm_weight, &e.norm_bias}) {
-      if (norm_promotes_ && ((*t)->sizes() != at::IntArrayRef{outputs(layer.operands.weight)} ||
-                             (*t)->requires_grad()))
-        return false;
-    }
-    if (!e.before && !e.after) return true;
-
-    const at::SymDimVector result = is_convolution_
-                                        ? ops::convolution_shape(layer.operands, geometry).result
-                                        : ops::linear_shape(layer.operands);
-    const auto fits = [&](const OptionalTensor& residual, Order order) {
-      if (!residual) return true;
-      if (residual->dim() == 0 || residual->device() != input.device()) return false;
-      if (!ops::broadcasts_to(residual->sym_sizes(), result)) return false;
-      if (order != Order::first) return true;
-      const bool channels_last = is_convolution_ && residual->dim() == axes_ + 2 &&
-                                 ops::result_is_channels_last(layer.operands, geometry);
-      if (channels_last && ops::is_dense_channels_last(*residual)) return true;
-      return residual->is_contiguous() && (!channels_last || geometry.channels_last);
-    };
-    return fits(e.before, before_order_) && fits(e.after, after_order_);
+  ops::Geometry geometry() const {
+    return {stride_, padding_, dilation_, transposed_, output_padding_, groups_, channels_last_};
   }
 
   std::optional<QuantizedForm> form_;
   bool is_convolution_;
   int64_t axes_ = 0;
   std::vector<int64_t> stride_ = {1}, padding_ = {0}, dilation_ = {1}, output_padding_;
-  bool same_ = false;
   bool transposed_ = false;
   int64_t groups_ = 1;
 
   double norm_eps_;
-  bool norm_promotes_;
   std::string activation_;
   std::vector<double> activation_args_;
   std::string after_op_;
-  Order before_order_, after_order_;
-  bool resets_strides_;
+  int64_t written_ = ops::kAsWritten;
 
   std::optional<at::ScalarType> dtype_;
-  bool narrow_, channels_last_, prepack_, auto_kernel_, winograd_;
+  bool channels_last_, prepack_, auto_kernel_, winograd_;
 };
 
-bool looks_channels_last(py::handle value) {
+bool is_channels_last(py::handle value) {
   return is_plain_tensor(value.ptr()) && ops::looks_channels_last(THPVariable_Unpack(value.ptr()));
 }
 
-// Each source is a tensor, or the answer for one that was asked earlier.
-bool any_is_channels_last(const py::args& sources) {
-  return std::any_of(sources.begin(), sources.end(), [](py::handle source) {
-    return source.ptr() == Py_True || looks_channels_last(source);
-  });
+// A source is a tensor, or the answer for one that was asked earlier. A trace would hold that
+// answer for good, so there it is the tensor itself.
+py::object looks_channels_last(py::object value) {
+  return is_tracing() ? value : py::bool_(is_channels_last(value));
+}
+
+// The source that decides the layout. The first stands for the input, and the rest are weights.
+py::object deciding(const py::args& sources) {
+  for (size_t i = sources.size(); i-- > 0;) {
+    const py::object source = sources[i];
+    if (source.ptr() == Py_True || is_channels_last(source) || (i == 0 && is_tracing()))
+      return source;
+  }
+  return py::bool_(false);
 }
 
 // Whether stock's `value` would be as channels-last as its sources. With one channel or one pixel
 // both layouts are the same bytes, and only the strides pass the layout on.
-bool stays_channels_last(py::handle value, bool strides_were_reset, const py::args& sources) {
-  if (!is_plain_tensor(value.ptr()) || !any_is_channels_last(sources)) return false;
+py::object stays_channels_last(py::handle value, bool strides_were_reset, const py::args& sources) {
+  const py::object source = deciding(sources);
+  if (!is_plain_tensor(value.ptr()) || source.ptr() == Py_False) return py::bool_(false);
   const at::Tensor& tensor = THPVariable_Unpack(value.ptr());
-  return !tensor.is_contiguous() || (!strides_were_reset && ops::looks_channels_last(tensor));
+  const bool stays =
+      !tensor.is_contiguous() || (!strides_were_reset && ops::looks_channels_last(tensor));
+  return stays && is_tracing() ? source : py::bool_(stays);
 }
 
 // `value`, a convolution's result, in the layout that stock would have given it.
 py::object restore_layout(py::object value, py::handle leader, const py::args& sources) {
   if (!is_plain_tensor(value.ptr())) return value;
   const at::Tensor tensor = THPVariable_Unpack(value.ptr());
-  const bool was_channels_last = any_is_channels_last(sources);
-  const OptionalTensor source = was_channels_last ? OptionalTensor(tensor) : std::nullopt;
-  OptionalTensor first;
+  const py::object decider = deciding(sources);
+  OptionalTensor source, first;
   if (is_plain_tensor(leader.ptr())) first = THPVariable_Unpack(leader.ptr());
-  if (was_channels_last && !first) return value;
+  if (is_tracing()) {
+    if (is_plain_tensor(decider.ptr())) source = THPVariable_Unpack(decider.ptr());
+  } else if (decider.ptr() != Py_False) {
+    if (!first) return value;
+    source = tensor;
+  }
 
   at::Tensor result;
   {
@@ -349,6 +304,11 @@ void bind_fused_call(py::module_& module) {
              [](c10::Device device, at::ScalarType dtype, bool kernels, bool onednn_ops) {
                return name_of(ops::device_route(device.type(), dtype, {kernels, onednn_ops}));
              });
+  module.def("autocast_is_turned_off",
+             [](c10::Device device) { return ops::autocast_is_turned_off(device.type()); });
+  module.def("autocast_depth", ops::autocast_depth);
+  module.def("region_floor", [] { return ops::region_floor(); });
+  module.def("set_region_floor", [](std::optional<int> floor) { ops::region_floor() = floor; });
   module.def("restore_layout", restore_layout);
   module.def("looks_channels_last", looks_channels_last);
   module.def("stays_channels_last", stays_channels_last);

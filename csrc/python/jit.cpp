@@ -1,5 +1,7 @@
 // The TorchScript pass, for intel_ext/torchscript.py.
 
+#include <pybind11/functional.h>
+
 #include "jit/pass.h"
 #include "python/bindings.h"
 
@@ -9,13 +11,15 @@ void bind_jit(py::module_& module) {
   // In Python an import must change no other model.
   set_jit_fusion(false);
   module.def("set_jit_fusion", set_jit_fusion);
-  module.def("fused_clone", [](const torch::jit::Module& script, py::handle options) {
+  module.def("fuse_script", [](const torch::jit::Module& script, py::handle options) {
     const auto on = [&](const char* name) { return options.attr(name).cast<bool>(); };
-    return jit::fused_clone(
-        script, {options.attr("dtype").cast<std::optional<at::ScalarType>>(), on("epilogues"),
-                 on("conv_bn_folding"), on("weights_prepack"), on("auto_kernel_selection"),
-                 on("channels_last"), on("winograd"), on("aten_overrides")});
+    jit::fuse_module(script, {options.attr("dtype").cast<std::optional<at::ScalarType>>(),
+                              on("epilogues"), on("conv_bn_folding"), on("linear_bn_folding"),
+                              on("weights_prepack"), on("auto_kernel_selection"),
+                              on("channels_last"), on("winograd"), on("aten_overrides")});
   });
+  module.def("unfuse_script", jit::unfuse_module);
+  module.def("copy_script", jit::copy_module);
 }
 
 }  // namespace intel_ext::python

@@ -2,6 +2,7 @@
 
 #include <ATen/autocast_mode.h>
 
+#include "ops/as_written.h"
 #include "ops/host.h"
 #include "python/bindings.h"
 #include "replay/recorder.h"
@@ -61,7 +62,8 @@ class Replays {
                   const py::args& inputs) {
     const bool autocast = at::autocast::is_autocast_enabled(at::kCPU);
     Facts call = {reinterpret_cast<int64_t>(&ops::kernels()),
-                  autocast ? static_cast<int64_t>(at::autocast::get_autocast_dtype(at::kCPU)) : -1};
+                  autocast ? static_cast<int64_t>(at::autocast::get_autocast_dtype(at::kCPU)) : -1,
+                  ops::autocast_is_turned_off(at::kCPU)};
     if (!replay::Recorder::may_skip_ops() || !describe_all(inputs, false, call))
       return function(state, *inputs);
     const auto found = std::ranges::find(

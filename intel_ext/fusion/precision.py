@@ -4,8 +4,10 @@ Without autocast, every other result has the dtype that stock gives it.
 """
 
 from dataclasses import replace
+from itertools import accumulate
 
 import torch
+from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx import Graph, Node
 
 from .group import OPERANDS
@@ -44,10 +46,26 @@ def _is_gate(node: Node) -> bool:
     return call is not None and call.name in ("sigmoid", "hardsigmoid")
 
 
+def _regions(graph: Graph) -> dict[Node, int]:
+    """Numbers the stretches between the edges of autocast regions, which Dynamo's graphs have."""
+    edges = _enter_autocast, _exit_autocast
+    numbers = accumulate(int(node.target in edges) for node in graph.nodes)
+    return dict(zip(graph.nodes, numbers, strict=True))
+
+
 def keep_narrow(graph: Graph) -> None:
+    region = _regions(graph)
     narrow: set[Node] = set()
     for node in reversed(graph.nodes):
-        if all(_tolerates(user, node, narrow) for user in node.users):
+        if all(region[u] == region[node] and _tolerates(u, node, narrow) for u in node.users):
             narrow.add(node)
-            if group := node.meta.get("group"):
-                group.policy = replace(group.policy, narrow=True)
+
+    narrowed: set[Node] = set()  # by us, and not by the model
+    for node in graph.nodes:
+        group = node.meta.get("group")
+        if group:
+            is_fed = node.args[0] in narrowed
+            group.policy = replace(group.policy, narrow=node in narrow, narrow_input=is_fed)
+        is_layer = group and not group.is_norm
+        if node in narrow and (is_layer or not narrowed.isdisjoint(node.all_input_nodes)):
+            narrowed.add(node)

@@ -44,6 +44,7 @@ class Tail:
 class Policy:
     dtype: torch.dtype | None = None
     narrow: bool = False  # the result may stay in `dtype`, since only we read it
+    narrow_input: bool = False  # the input may be such a result
     channels_last: bool = False  # the result may be channels-last where stock's is not
     prepack: bool = True
     auto_kernel: bool = True

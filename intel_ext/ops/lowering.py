@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .. import _C
 from .fused_call import Policy
 
 POLICY_FIELDS = ("dtype", "prepack", "auto_kernel", "winograd")
@@ -28,8 +29,9 @@ _library.define(
 
 def _policy(weight: Tensor, dtype: torch.dtype | None, *switches: bool) -> dict[str, Any]:
     policy: dict[str, Any] = dict(zip(POLICY_FIELDS[1:], switches, strict=True))
-    if dtype is not None and not torch.is_autocast_enabled("cpu"):
-        policy.update(dtype=dtype, out_dtype=weight.dtype)
+    # The compiled graph will have no autocast regions left in it.
+    if dtype is not None and not _C.autocast_is_turned_off(weight.device):
+        policy.update(dtype=dtype, as_written=1)
     return policy
 
 
