@@ -17,6 +17,7 @@ from torch import nn
 from .. import _C
 from ..fusion import Options
 from ..fusion.vocabulary import AssumptionFailed
+from ..ops.low_precision import LowPrecision
 from ..ops.lowering import LowerLayers
 from .context import Observer, needs_stock_ops, observer_here, run_as_stock
 from .guesses import WrongGuess
@@ -48,6 +49,7 @@ class Runner:
         self._lease = _C.PoolLease()
         _C.cover_torchvision()
         self._policy = options.policy()
+        self._precision = LowPrecision(options.dtype)
         self._families = options.override_families()
         self._compiled: Callable[..., Any] | None = None
         self._traces: float = _MOST_TRACES
@@ -69,7 +71,7 @@ class Runner:
         if torch.compiler.is_compiling():
             if torch.compiler.is_exporting():
                 return nn.Module._call_impl(module, *args, **kwargs)
-            with LowerLayers(self._policy):
+            with LowerLayers(self._policy), self._precision.for_inputs(module, args, kwargs):
                 return nn.Module._call_impl(module, *args, **kwargs)
         # A shallow copy, such as a DataParallel replica, has this runner in its `__dict__` too.
         frame = sys._getframe(1)
@@ -83,6 +85,8 @@ class Runner:
         # unpacking.
         (was_live,) = map(_C.set_overrides, (families,))
         try:
+            if self.options.dtype is not None:
+                return self._precision.call(self._run, module, args, kwargs, stock, observer)
             return self._run(module, args, kwargs, stock, observer)
         finally:
             _C.set_overrides(was_live)
