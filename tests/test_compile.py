@@ -139,3 +139,19 @@ print(list(compiled(torch.ones(2, 3)).shape), "intel_ext" in sys.modules)
 def test_the_backend_refuses_settings_that_it_would_ignore():
     with pytest.raises(Exception, match="takes no mode"):
         torch.compile(net(), backend="intel_ext", mode="max-autotune")(image())
+
+
+@pytest.mark.parametrize("path", ["", "stem", "body.bn"])
+def test_graph_mode_notices_hooks(path):
+    model, x = net(), image()
+    compiled = WAYS["graph_mode"](model)
+    agree(compiled, model, x, calls=1)
+    for register, hook in (
+        (nn.Module.register_forward_hook, lambda module, inputs, result: -result),
+        (nn.Module.register_forward_pre_hook, lambda module, inputs: 2 * inputs[0]),
+    ):
+        handles = [register(m.get_submodule(path), hook) for m in (model, compiled)]
+        agree(compiled, model, x, calls=1)
+        for handle in handles:
+            handle.remove()
+        agree(compiled, model, x, calls=1)

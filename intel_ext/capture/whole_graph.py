@@ -91,6 +91,11 @@ def compile_call(call: Callable[..., Any], options: Options) -> Callable[..., An
 
     # Dynamo keeps only a few graphs for each code object, so each model gets its own.
     whole.__code__ = whole.__code__.replace()
-    return torch.compile(
+    compiled = torch.compile(
         whole, backend=lambda graph, _: compile_graph(graph, options), dynamic=True
     )
+    # By default Dynamo does not notice a hook that is added after it has captured the graph.
+    watchful: Callable[..., Any] = torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)(
+        compiled
+    )
+    return watchful
