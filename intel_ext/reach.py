@@ -20,6 +20,7 @@ from types import (
 from typing import Any
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
@@ -98,6 +99,9 @@ def parts(root: object, but: Container[int] = ()) -> list[Any]:
         if issubclass(type(value), nn.Module | Optimizer):
             for name in hook_tables(value):
                 del attributes[name]
+        if issubclass(type(value), ScriptModule):  # its tensors lie in C++
+            attributes |= value.named_parameters(recurse=False)
+            attributes |= value.named_buffers(recurse=False)
         elif issubclass(type(value), Tensor) and value.is_leaf:
             attributes["grad"] = value.grad
         return (child for child in (*attributes.values(), *_items(value)) if id(child) not in but)
@@ -137,13 +141,14 @@ def weak_target(value: Any) -> Any:
     return value() if issubclass(type(value), weakref.ref) else None
 
 
-def within_reach(root: object, stop: Container[int] = ()) -> list[Any]:
-    """What a call of `root` may use. The search ends at the objects with those ids.
+def within_reach(roots: list[Any], stop: Container[int] = ()) -> list[Any]:
+    """What calls of `roots` may use. The search ends at the objects with those ids.
 
     A hook's owner often holds the model too, and does not touch it. So only the attributes that the
     code names are followed.
     """
     names: set[str] = set()
+    called = set(map(id, roots))
 
     def children(value: Any) -> list[Any]:
         cls = type(value)
@@ -160,13 +165,14 @@ def within_reach(root: object, stop: Container[int] = ()) -> list[Any]:
             scopes += map(vars, cls.__mro__)
         if issubclass(cls, nn.Module):
             scopes += value._modules, value._parameters, value._buffers
-        wanted = names | {"__call__", "forward"} if value is root else names
+        entry = "forward" if issubclass(cls, nn.Module) else "__call__"
+        wanted = names | {entry} if id(value) in called else names
         named = [scope[name] for scope in scopes for name in wanted & scope.keys()]
         wrapped = value.__wrapped__ if hasattr(cls, "cache_info") else None  # by `lru_cache`
         return [*named, *_items(value), weak_target(value), wrapped]
 
     while True:
         known = len(names)
-        found = _walk([root], children)
+        found = _walk(roots, children)
         if len(names) == known:
             return found

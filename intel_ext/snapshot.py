@@ -164,7 +164,7 @@ class Snapshot:
             if type(value) is not FunctionType:
                 self._add_one(value)
         for code in (*functions, *(hook for table in tables for hook in table.values())):
-            for value in within_reach(code, self._seen):
+            for value in within_reach([code], self._seen):
                 self._add_one(value)
         for module in modules:
             if isinstance(module, RecursiveScriptModule):

@@ -179,7 +179,6 @@ def test_frozen_layers_and_hooks():
     model.body.bn.eval()
     model.body.conv.weight.register_hook(lambda gradient: seen.append(gradient))
     optimized = intel_ext.optimize(model)
-    optimized.body.conv.weight.register_hook(lambda gradient: seen.append(gradient))
     x = image()
     assert_same(outcome(optimized, x), outcome(model, x))
     assert_same(*seen)
@@ -334,7 +333,7 @@ def test_real_digits_are_learned_as_by_stock(make):
     curve, accuracy = train(copy.deepcopy(model))
     assert accuracy > 0.93
     for dtype in (torch.float32, torch.bfloat16):
-        our_curve, our_accuracy = train(model, dtype)
+        our_curve, our_accuracy = train(copy.deepcopy(model), dtype)
         assert our_accuracy >= accuracy - 0.01
         assert (our_curve - curve).abs().max() < (5e-3 if dtype == torch.float32 else 0.1)
 

@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 from torch.optim import Optimizer
 
 from ..reach import hook_tables, parts, weak_target, within_reach
+from ..torchscript import copy_script
 from . import hooks, tensors
 from .rebinding import Rebinder
 from .refusal import CopyRefused
@@ -41,11 +42,13 @@ def copy_model(model: Model, memo: Memo, replaced: Mapping[nn.Module, nn.Module]
 def faithful_copy(root: Root, memo: Memo, replaced: Iterable[nn.Module] = ()) -> Root:
     own = parts(root, but=memo)
     owners: list[Any] = [*(part for part in own if _is(part, _OWNERS)), *replaced]
-    # Script modules' parameters need the grad mode to go on requiring gradients.
+    # A copy that is made for inference may yet be trained.
     with torch.inference_mode(False), torch.enable_grad():
         try:
             tables = hooks.share(owners, memo)
             tensors.copy_those_that_share_memory([t for t in owners if _is(t, Tensor)], memo)
+            for script in (owner for owner in owners if _is(owner, torch.jit.ScriptModule)):
+                copy_script(script, memo)
             duplicate = copy.deepcopy(root, memo)
             for owner in owners:
                 if id(owner) in memo:
@@ -73,10 +76,10 @@ def _complete(original: Any, duplicate: Any, memo: Memo) -> None:
             setattr(duplicate, name, memo[id(table)])
         else:
             vars(duplicate)[name] = memo[id(table)]
-    if isinstance(original, Optimizer):
+    if isinstance(original, Optimizer | GraphModule):
         for name in vars(original).keys() - vars(duplicate).keys():
             vars(duplicate)[name] = copy.deepcopy(vars(original)[name], memo)
-    elif isinstance(original, GraphModule):
+    if isinstance(original, GraphModule):
         duplicate.training = original.training
 
 
@@ -88,7 +91,7 @@ def _check_independent(duplicate: object, tables: list[dict[int, Any]], memo: Me
         is_code = callable(value) and not _is(value, nn.Module | type)
         if not (is_code or id(value) in copies or weak_target(value) is not None):
             continue
-        for found in within_reach(value, ends):
+        for found in within_reach([value], ends):
             if id(found) in copies:
                 name = getattr(value, "__qualname__", type(value).__name__)
                 raise CopyRefused(
