@@ -1,6 +1,8 @@
 // The checks made on every call of a captured block. intel_ext/capture/guards.py writes them.
 
+#include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/SavedTensorHooks.h>
+#include <ATen/autocast_mode.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "python/bindings.h"
@@ -17,12 +19,31 @@ struct Markers {
   PyObject* number;
   PyObject* pair;
   PyObject* handed_on;  // a dict whose keys are the classes of object that a trace can hand on
+  PyTypeObject* kind_class = nullptr;
 } markers;
+
+// A plain tensor's dtype, device, rank and class, as one number.
+int64_t tensor_kind(PyObject* object) {
+  const at::Tensor& t = THPVariable_Unpack(object);
+  const bool is_parameter = reinterpret_cast<PyObject*>(Py_TYPE(object)) == ParameterClass;
+  return int64_t{t.dim()} << 32 | int64_t{uint8_t(t.device().index())} << 24 |
+         static_cast<int64_t>(t.device().type()) << 16 |
+         static_cast<int64_t>(t.scalar_type()) << 1 | is_parameter;
+}
+
+// The expectation of a plain tensor of this kind.
+struct TensorKind {
+  int64_t kind;
+};
+
+bool is_kind(PyObject* expected) { return Py_TYPE(expected) == markers.kind_class; }
 
 bool matches(PyObject* value, PyObject* expected) {
   if (value == expected) return true;
   if (value == nullptr) return expected == markers.absent;
   if (expected == markers.tensor) return is_plain_tensor(value);
+  if (is_kind(expected))
+    return is_plain_tensor(value) && tensor_kind(value) == py::cast<TensorKind&>(expected).kind;
   if (expected == markers.empty || expected == markers.not_empty) {
     return PyDict_Check(value) && (PyDict_GET_SIZE(value) == 0) == (expected == markers.empty);
   }
@@ -33,14 +54,16 @@ bool matches(PyObject* value, PyObject* expected) {
          PyObject_RichCompareBool(value, expected, Py_EQ) == 1;
 }
 
-// `entries` is (key, expected, key, expected, ...). Calls `note` for each dict that it looks into.
+// `entries` is (key, expected, key, expected, ...). Calls `note` for each dict and each tensor that
+// it looks into.
 template <class Note>
 bool entries_hold(PyObject* dict, PyObject* entries, const Note& note) {
   for (Py_ssize_t i = 0; i + 1 < PyTuple_GET_SIZE(entries); i += 2) {
     PyObject* value = PyDict_GetItem(dict, PyTuple_GET_ITEM(entries, i));
     PyObject* expected = PyTuple_GET_ITEM(entries, i + 1);
     if (!matches(value, expected)) return false;
-    if (expected == markers.empty || expected == markers.not_empty) note(value);
+    if (expected == markers.empty || expected == markers.not_empty || is_kind(expected))
+      note(value);
   }
   return true;
 }
@@ -100,10 +123,15 @@ struct Seen {
       if (type && Py_TYPE(owner) != type) return false;
       if (version_of(type ? dict_of(owner).ptr() : owner) != version) return false;
     }
-    return !entries.empty();
+    // `.to()` changes a tensor, and no dict.
+    return !entries.empty() && std::ranges::all_of(tensors, [](const auto& tensor) {
+      return is_plain_tensor(tensor.first) && tensor_kind(tensor.first) == tensor.second;
+    });
   }
 
   std::vector<Entry> entries;
+  std::vector<std::pair<PyObject*, int64_t>>
+      tensors;  // borrowed from those dicts, with their kinds
 };
 
 // `groups` is (objects, dicts, classes, containers), each a tuple of flat records.
@@ -126,8 +154,11 @@ bool guards_hold(py::handle root, const py::tuple& groups, Seen& seen) {
 
   seen.entries.clear();
   std::vector<Seen::Entry> entries;
-  const auto note = [&](PyObject* dict) {
-    if (kHasVersions) entries.push_back({dict, nullptr, version_of(dict)});
+  seen.tensors.clear();
+  const auto note = [&](PyObject* found) {
+    if (!kHasVersions) return;
+    if (!PyDict_Check(found)) return void(seen.tensors.emplace_back(found, tensor_kind(found)));
+    entries.push_back({found, nullptr, version_of(found)});
   };
   const auto object = [&](PyObject** record) {  // (object or None for the root, type, entries)
     PyObject* owner = record[0] == Py_None ? root.ptr() : record[0];
@@ -187,6 +218,27 @@ py::object signature(const py::tuple& args, const py::dict& keywords) {
   return kinds;
 }
 
+// All that the kinds of a block's values follow from, besides the model. The values have a
+// signature.
+py::bytes kinds_of(const py::tuple& values) {
+  c10::SmallVector<int64_t, 16> kinds = {
+      static_cast<int64_t>(c10::get_default_dtype_as_scalartype()),
+      at::impl::PythonTorchFunctionTLS::stack_len()};
+  for (const c10::DeviceType type : {at::kCPU, at::kCUDA, at::kXPU, at::kMPS}) {
+    const bool is_on = at::autocast::is_autocast_enabled(type);
+    kinds.push_back(is_on ? static_cast<int64_t>(at::autocast::get_autocast_dtype(type)) : -1);
+  }
+  for (const py::handle value : values) {
+    PyObject* object = value.ptr();
+    if (PyTuple_CheckExact(object)) {
+      for (int i : {0, 1}) kinds.push_back(tensor_kind(PyTuple_GET_ITEM(object, i)));
+    } else {
+      kinds.push_back(is_plain_tensor(object) ? tensor_kind(object) : PyFloat_CheckExact(object));
+    }
+  }
+  return {reinterpret_cast<const char*>(kinds.data()), kinds.size_in_bytes()};
+}
+
 }  // namespace
 
 void bind_guards(py::module_& module) {
@@ -198,6 +250,13 @@ void bind_guards(py::module_& module) {
   markers = {marker("ABSENT"), marker("TENSOR"), marker("EMPTY"),           marker("NOT_EMPTY"),
              marker("NUMBER"), marker("PAIR"),   py::dict().release().ptr()};
   module.attr("HANDED_ON") = py::handle(markers.handed_on);
+  auto kind_class =
+      py::class_<TensorKind>(module, "TensorKind").def(py::init([](py::handle tensor) {
+        TORCH_CHECK_TYPE(is_plain_tensor(tensor.ptr()), "expected a plain tensor");
+        return TensorKind{tensor_kind(tensor.ptr())};
+      }));
+  markers.kind_class = reinterpret_cast<PyTypeObject*>(kind_class.ptr());
+  module.def("kinds_of", kinds_of);
   py::class_<Seen>(module, "Seen").def(py::init<>());
   module.def("guards_hold", guards_hold);
   module.def("ops_are_intercepted", ops_are_intercepted);
