@@ -89,6 +89,9 @@ class Analysis {
     return node->kind().toUnqualString() == std::string_view("convolution");
   }
 
+  // Stock's layout for these depends on its backend, which only the op can tell, from its input.
+  static bool is_volume(const Group& group) { return group.weight.dim() == 5; }
+
   Value* current(Value* value) const {
     return replaced_.contains(value) ? replaced_.at(value) : value;
   }
@@ -122,7 +125,7 @@ class Analysis {
     } else if (leader) {
       add(node->output(), {source.value, leader});
       restored_.insert(node->output());
-    } else if (is_convolution(node) && context_.options.channels_last) {
+    } else if (is_convolution(node) && context_.options.channels_last && !is_volume(group)) {
       add(node->output(), source);
     }
   }
@@ -143,6 +146,7 @@ class Analysis {
   bool is_blind(Node* node, Value* value) const {
     if (node->owningBlock() != block_) return false;
     if (groups_.contains(node)) {
+      if (is_volume(*groups_.at(node)) && value == node->input(0)) return false;
       return is_convolution(node) || std::ranges::count(node->inputs().slice(1), value) == 0;
     }
     if (is_one_of(aten_name(node), {"size", "dim", "mean", "layer_norm"})) return true;

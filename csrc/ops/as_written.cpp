@@ -1,5 +1,6 @@
 #include "ops/as_written.h"
 
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/batch_norm.h>
 #include <ATen/ops/complex.h>
@@ -85,6 +86,29 @@ WrittenCall::WrittenCall(const Layer& layer, const Geometry* geometry, int64_t w
   if (geometry) geometry_ = *geometry;
   if (geometry && has(kSamePadding)) spell_out_padding();
   choose_dtypes();
+  if (geometry && !geometry->channels_last) follow_stocks_backend();
+}
+
+// A leading residual decides the layout instead, and stock's norm of a sequence is channels-first.
+void WrittenCall::follow_stocks_backend() {
+  const Epilogue& e = layer_.epilogue;
+  if ((given(e.before) && has(kBeforeFirst)) || (given(e.after) && has(kAfterFirst)) ||
+      (rank() == 3 && given(e.norm_mean))) {
+    return;
+  }
+  for (const at::Tensor* t : {&layer_.operands.input, &layer_.operands.weight}) {
+    if (!is_strided(*t) || at::isTensorSubclassLike(*t)) return;
+  }
+  const bool channels_last = stock_is_channels_last();
+  if (rank() == 3) geometry_->channels_last = channels_last;
+  drops_channels_last_ = rank() > 3 && !channels_last;
+}
+
+bool WrittenCall::stock_is_channels_last() const {
+  const auto& [input, weight, bias] = layer_.operands;
+  if (rank() < 3 || (input.dim() != rank() && input.dim() != rank() - 1)) return false;
+  return ops::stock_is_channels_last(layer_.operands, *geometry_,
+                                     has(kAutocast) ? *wish_ : weight.scalar_type());
 }
 
 void WrittenCall::spell_out_padding() {
@@ -180,6 +204,7 @@ bool WrittenCall::tail_fits() const {
 }
 
 bool WrittenCall::must_reset_strides(const at::Tensor& result) const {
+  if (drops_channels_last_ && result_is_channels_last(layer_.operands, *geometry_)) return true;
   return geometry_ && has(kResetsStrides) && !geometry_->channels_last && result.is_contiguous() &&
          looks_channels_last(result);
 }

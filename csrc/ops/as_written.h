@@ -49,6 +49,8 @@ class INTEL_EXT_API WrittenCall {
   const Layer& layer() const { return layer_; }
   const Geometry& geometry() const { return *geometry_; }
   bool must_reset_strides(const at::Tensor& result) const;
+  // Of the convolution alone, for operands that are not fake.
+  bool stock_is_channels_last() const;
 
   // The last step as a stock call, on the result of the others.
   at::Tensor in_steps() const;
@@ -59,6 +61,7 @@ class INTEL_EXT_API WrittenCall {
   c10::SymInt outputs() const;
   void choose_dtypes();
   void spell_out_padding();
+  void follow_stocks_backend();
   at::Tensor stock_layer() const;
   at::Tensor stock_norm(const at::Tensor& y) const;
   at::Tensor stock_activation(at::Tensor y) const;
@@ -68,6 +71,7 @@ class INTEL_EXT_API WrittenCall {
   int64_t written_;
   std::optional<at::ScalarType> wish_;
   at::DimVector padding_;
+  bool drops_channels_last_ = false;
 };
 
 // The ops, through the dispatcher, with their `as_written`.

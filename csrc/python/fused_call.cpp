@@ -170,6 +170,16 @@ class FusedCall {
     return py::reinterpret_steal<py::object>(THPVariable_Wrap(std::move(result)));
   }
 
+  // Of the convolution alone.
+  bool stock_is_channels_last(const ops::Operands& operands) const {
+    if (operands.weight.dim() != axes_ + 2) return false;
+    ops::Layer layer = {operands, {}, {}};
+    int64_t written = written_;
+    ops::apply_autocast(layer, written, /*in_script=*/false);
+    const ops::Geometry window = geometry();
+    return ops::WrittenCall(layer, &window, written).stock_is_channels_last();
+  }
+
   std::string route(const at::Tensor& weight) const {
     if (form_) return weight.is_cpu() ? form_->route() : "twin";
     if (groups_ <= 0 || weight.dim() != axes_ + 2) return "twin";
@@ -260,6 +270,21 @@ py::object deciding(const py::args& sources) {
   return py::bool_(false);
 }
 
+// Whether stock's result of `call`'s convolution is channels-last. `input` counts as channels-last
+// only if one of its `sources` is.
+py::object convolves_channels_last(const FusedCall& call, py::object input, py::object weight,
+                                   const py::args& sources) {
+  if (!is_plain_tensor(input.ptr()) || !is_plain_tensor(weight.ptr())) return py::bool_(false);
+  const ops::Operands operands = {
+      THPVariable_Unpack(input.ptr()), THPVariable_Unpack(weight.ptr()), {}};
+  const py::object source =
+      ops::weight_is_channels_last(operands.weight) ? weight : deciding(sources);
+  if (source.ptr() == Py_False) return source;
+  if (!is_tracing()) return py::bool_(call.stock_is_channels_last(operands));
+  const py::object held = source.ptr() == Py_True ? input : source;
+  return is_channels_last(held) && !call.stock_is_channels_last(operands) ? py::bool_(false) : held;
+}
+
 // Whether stock's `value` would be as channels-last as its sources. With one channel or one pixel
 // both layouts are the same bytes, and only the strides pass the layout on.
 py::object stays_channels_last(py::handle value, bool strides_were_reset, const py::args& sources) {
@@ -311,6 +336,7 @@ void bind_fused_call(py::module_& module) {
   module.def("set_region_floor", [](std::optional<int> floor) { ops::region_floor() = floor; });
   module.def("restore_layout", restore_layout);
   module.def("looks_channels_last", looks_channels_last);
+  module.def("convolves_channels_last", convolves_channels_last);
   module.def("stays_channels_last", stays_channels_last);
 }
 

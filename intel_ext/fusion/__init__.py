@@ -13,13 +13,13 @@ from .frozen_norms import find_frozen_norms
 from .group import Group
 from .groups import fuse_groups
 from .handover import hand_over_bytes
-from .layout import QUESTIONS, use_channels_last
+from .layout import LAYOUT_QUESTIONS, use_channels_last
 from .options import Options
 from .pooling import max_pool2d, use_our_pool
 from .precision import keep_narrow
 
 # What the passes add to a graph, besides groups.
-ADDED_FUNCTIONS = (_C.restore_layout, *QUESTIONS, max_pool2d)
+ADDED_FUNCTIONS = (_C.restore_layout, *LAYOUT_QUESTIONS, max_pool2d)
 
 
 @contextmanager

@@ -4,9 +4,10 @@ A value is *private* while its layout may differ from stock's. If anything that 
 can reach it, it is given stock's layout right where it is made, so that all its readers and writers
 still share one tensor.
 
-Stock's convolution is channels-last if its input or weight is. So each private value carries its
-*sources*, the inputs and weights upstream of it, and they are asked when the block runs. So is the
-value itself: stock often forgets the layout where there is one channel or one pixel.
+Stock's convolution is channels-last if its input or weight is, and the backend that it picks has
+that layout. So each private value carries its *sources*, the answers for the convolutions upstream
+of it, which are asked when the block runs. So is the value itself: stock often forgets the layout
+where there is one channel or one pixel.
 """
 
 from dataclasses import replace
@@ -16,6 +17,7 @@ import torch
 from torch.fx import Graph, Node
 
 from .. import _C
+from ..ops.fused_call import Policy, Tail
 from .group import OPERANDS
 from .vocabulary import Call, Kind, describe
 
@@ -130,7 +132,12 @@ def joins_channels_last(is_cat: bool, *operands: tuple[Any, tuple[Any, ...]]) ->
     return _C.looks_channels_last(small[0] * small[1])
 
 
-QUESTIONS = (_C.looks_channels_last, _C.stays_channels_last, joins_channels_last)
+LAYOUT_QUESTIONS = (
+    _C.looks_channels_last,
+    _C.convolves_channels_last,
+    _C.stays_channels_last,
+    joins_channels_last,
+)
 
 
 def _inherited(
@@ -150,16 +157,24 @@ def _inherited(
             return None, [node.graph.call_function(joins_channels_last, (is_cat, *operands))]
     if leader and analysis.is_private(leader):
         return None, sources[analysis.origin[leader]]
-    if group.geometry.axes == 1:
-        return leader, []
     input, weight = node.args[:2]
     assert isinstance(input, Node)
-    weights = [weight] if isinstance(weight, Node) else []  # a quantized one has no layout
-    if analysis.is_private(input):
-        return leader, [*sources[analysis.origin[input]], *weights]
+    private = analysis.is_private(input)
+    earlier = sources[analysis.origin[input]] if private else [True]
+    # Stock's norms and pools make a sequence channels-first again.
+    if group.geometry.axes == 1 and (
+        group.form or node not in analysis.restored or node.args[OPERANDS.index("mean")] is not None
+    ):
+        return leader, []
     # Asked at once, so that the input need not outlive its last reader.
     with node.graph.inserting_before(node):
-        return leader, [node.graph.call_function(_C.looks_channels_last, (input,)), *weights]
+        if isinstance(weight, Node):
+            layer = _C.FusedCall(group.geometry, Tail(), Policy(), None)
+            arguments: tuple[Any, ...] = (layer, input, weight, *earlier)
+            return leader, [node.graph.call_function(_C.convolves_channels_last, arguments)]
+        if private:  # a quantized weight has no layout
+            return leader, sources[analysis.origin[input]]
+        return leader, [node.graph.call_function(_C.looks_channels_last, (input,))]
 
 
 def use_channels_last(graph: Graph) -> None:
@@ -190,5 +205,5 @@ def use_channels_last(graph: Graph) -> None:
         for reader in readers:
             reader.replace_input_with(node, restored)
     for node in reversed(graph.nodes):
-        if node.target in QUESTIONS and not node.users:
+        if node.target in LAYOUT_QUESTIONS and not node.users:
             graph.erase_node(node)
