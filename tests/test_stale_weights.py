@@ -65,6 +65,7 @@ x = torch.ones(1, 8, 1, 1)
 views = model[0].weight.detach().numpy(), numpy.from_dlpack(model[1].weight.detach())
 held = model[2].state_dict()
 import intel_ext
+torch.set_grad_enabled(False)
 intel_ext.optimize(model, inplace=True)
 for view in views:
     before = model(x)
@@ -109,6 +110,7 @@ def test_a_write_while_another_thread_serves_takes_effect(write):
     model = nn.Conv2d(384, 384, 3)
     optimized, x = intel_ext.optimize(model), image(1, 384, 3, 3)
 
+    @torch.no_grad()
     def serve():
         while not done.is_set():
             optimized(x)

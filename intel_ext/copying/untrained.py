@@ -96,7 +96,7 @@ def watch_optimizers(original: nn.Module, duplicate: nn.Module) -> None:
     pairs = {
         id(parameter): _Pair(name, storage, _Gradient(parameter), _Gradient(copied[name]))
         for name, parameter in original.named_parameters()
-        if name in copied and (storage := _storage(parameter))
+        if name in copied and parameter.is_leaf and (storage := _storage(parameter))
     }
     key = id(duplicate)
     _copies[key] = weakref.ref(duplicate, lambda _: _copies.pop(key, None)), pairs
