@@ -2,7 +2,9 @@
 
 #include <ATen/autocast_mode.h>
 
+#include <chrono>
 #include "ops/as_written.h"
+
 #include "ops/host.h"
 #include "python/bindings.h"
 #include "replay/recorder.h"
@@ -11,6 +13,8 @@ namespace intel_ext::python {
 namespace {
 
 constexpr size_t kMostShapes = 8;
+// Waiting for the GIL may take 5 ms, if another thread is busy.
+constexpr auto kBetweenSignals = std::chrono::milliseconds(50);
 
 using Facts = std::vector<int64_t>;
 
@@ -125,7 +129,13 @@ class Replays {
     std::optional<replay::Tensors> outputs;
     {
       const py::gil_scoped_release release;
-      outputs = recording->replay(inputs);
+      auto served = std::chrono::steady_clock::now();
+      outputs = recording->replay(inputs, [&] {
+        if (std::chrono::steady_clock::now() - served < kBetweenSignals) return;
+        const py::gil_scoped_acquire acquire;
+        if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+        served = std::chrono::steady_clock::now();
+      });
     }
     if (!outputs) return {};
     ++replayed;

@@ -4,7 +4,8 @@
 
 namespace intel_ext::replay {
 
-std::optional<Tensors> Recording::replay(c10::ArrayRef<at::Tensor> inputs) const {
+std::optional<Tensors> Recording::replay(c10::ArrayRef<at::Tensor> inputs,
+                                         c10::function_ref<void()> after_step) const {
   // Another thread may drop a copy meanwhile.
   std::vector<c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> held;
   held.reserve(kept_copies_.size());
@@ -32,6 +33,7 @@ std::optional<Tensors> Recording::replay(c10::ArrayRef<at::Tensor> inputs) const
       ++base;
     });
     if (!ops::run(step)) return {};
+    after_step();
   }
   return outputs;
 }

@@ -18,7 +18,8 @@ class INTEL_EXT_API Recording {
 
   // The inputs must have the recorded sizes, strides and dtypes, and the model's tensors their
   // addresses too. Returns nothing, having had no effect, if the block must run as usual.
-  std::optional<Tensors> replay(c10::ArrayRef<at::Tensor> inputs) const;
+  std::optional<Tensors> replay(c10::ArrayRef<at::Tensor> inputs,
+                                c10::function_ref<void()> after_step) const;
 
  private:
   friend class Recorder;

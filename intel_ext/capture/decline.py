@@ -1,5 +1,0 @@
-"""How the tracer gives up."""
-
-
-class Decline(Exception):
-    """The code cannot be traced faithfully. The message completes "it ...", for `explain`."""
