@@ -5,6 +5,7 @@ from reference import assert_same
 from torch import nn
 
 import intel_ext
+from intel_ext.capture import runner
 
 
 def randomize(model):
@@ -80,6 +81,13 @@ def runs_our_kernels(model, *args, **kwargs):
         names = set(ops_run(model, *args, **kwargs))
     stock = {"aten::conv2d", "aten::linear"}
     return bool(names & {"intel_ext::convolution", "intel_ext::linear"}) and not names & stock
+
+
+def count_traces(monkeypatch):
+    """A list that gains an entry with each trace."""
+    traces, make_plan = [], runner.make_plan
+    monkeypatch.setattr(runner, "make_plan", lambda *a: traces.append(1) or make_plan(*a))
+    return traces
 
 
 def steps(model, *inputs, **keywords):

@@ -3,18 +3,19 @@
 import copy
 import enum
 import functools
+import gc
 import math
+import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
-from blocks import block, check, conv, image, net, runs_our_kernels, steps
+from blocks import block, check, conv, count_traces, image, net, runs_our_kernels, steps
 from reference import assert_same
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import intel_ext
-from intel_ext.capture import runner
 
 Mode = enum.Enum("Mode", "ON OFF")
 GAIN = 2.0
@@ -49,20 +50,12 @@ def uses_try(self, x):
         return self.b(x)
 
 
-def branches_on_data(self, x):
-    return self.a(x) if x.sum() > 0 else self.b(x)
-
-
 def loops_over_batch(self, x):
     return torch.stack([self.a(item) for item in x])
 
 
 def formats_shape(self, x):
     return self.a(x) * {"2": 3}.get(f"{x.shape[0]}", 1)
-
-
-def checks_type(self, x):
-    return self.a(x) * (2 if type(x) is torch.Tensor else 3)
 
 
 def compares_identity(self, x):
@@ -81,14 +74,22 @@ def uses_match(self, x):
     return x
 
 
-def asks_if_false(self, x):
-    return self.a(x) * (2 if x.is_cuda is False else 3)
-
-
 def formats_before_asserting(self, x):
-    gain = 2 if str(x.device) == "cpu" else 3
+    gain = 2 if str(x.size(0)) == "2" else 3
     torch._assert(x.dim() == 4, "rank")
     return self.a(x) * gain
+
+
+def catches_everything(self, x):
+    try:
+        gain = x.real
+    except:  # noqa: E722
+        gain = 3
+    return self.a(x) * gain
+
+
+def returns_its_list(self, x):
+    return self.a(x), self.kept
 
 
 def mutable_default(self, x, seen=[]):  # noqa: B006
@@ -105,13 +106,12 @@ def mutable_default(self, x, seen=[]):  # noqa: B006
         (mutable_default, "stores state in a list"),
         (uses_with, "uses `with`"),
         (uses_match, "uses `match`"),
-        (asks_if_false, "compares objects"),
         (formats_before_asserting, "makes text"),
+        (catches_everything, "uses `try`"),
+        (returns_its_list, "returns `kept`"),
         (uses_try, "uses `try`"),
-        (branches_on_data, "branches on a tensor"),
         (loops_over_batch, "loops over or star-unpacks"),
         (formats_shape, "makes text"),
-        (checks_type, "compares objects"),
         (compares_identity, "compares objects"),
         (asks_grad_mode, "calls `is_grad_enabled`"),
     ],
@@ -198,6 +198,13 @@ def reads_everything(self, x):
         lambda m, patch: patch.setattr(helper, "__defaults__", (8,)),
         lambda m, patch: patch.setattr(helper, "__code__", (lambda y, gain=3: -y).__code__),
         lambda m, patch: patch.setattr(F, "relu", torch.cos),
+        lambda m, patch: patch.setattr(torch.Tensor, "__mul__", torch.Tensor.add),
+        lambda m, patch: patch.setattr(nn.Conv2d, "__call__", lambda self, x: x),
+        lambda m, patch: patch.setattr(nn.Conv2d, "_call_impl", lambda self, x: x),
+        lambda m, patch: patch.setattr(nn.Conv2d, "bias", property(lambda _: None), raising=False),
+        lambda m, patch: patch.setattr(type(m), "gain", property(lambda _: 7), raising=False),
+        lambda m, patch: patch.setitem(globals(), "getattr", lambda *_: 3),
+        lambda m, patch: vars(m.a).update(bias=None),
         lambda m, patch: patch.setattr(nn.Conv2d, "forward", lambda self, x: x),
         lambda m, patch: patch.setattr(type(m), "forward", lambda self, x: self.b(x)),
     ],
@@ -212,6 +219,67 @@ def test_whatever_a_trace_read_may_change(no_grad, monkeypatch, change):
     change(optimized, monkeypatch)
     assert not torch.allclose(model(x), before)
     assert_same(optimized(x), model(x))
+
+
+@pytest.mark.parametrize("early", [False, True])
+@pytest.mark.parametrize(
+    ("activation", "owner", "name", "patch"),
+    [
+        (F.relu, torch, "relu", torch.tanh),
+        (F.silu, torch._C._nn, "silu", lambda x: x.tanh()),
+        (F.sigmoid, torch.Tensor, "sigmoid", torch.Tensor.tanh),
+        (lambda y: y.relu(), nn.Parameter.__base__, "relu", lambda self: -self),
+    ],
+)
+def test_a_patch_of_what_a_fused_op_would_call_takes_effect(
+    no_grad, monkeypatch, activation, owner, name, patch, early
+):
+    model, x = block(lambda s, x: activation(s.a(x))), image()
+    optimized = intel_ext.optimize(model, sample_input=None if early else x)
+    with monkeypatch.context() as patches:
+        patches.setattr(owner, name, patch, raising=False)
+        assert_same(optimized(x), model(x))
+    assert "+" in steps(optimized, x)[0]
+
+
+def sets_a_sibling(self, x):
+    self.others[0].negative_slope = -self.others[0].negative_slope
+    return x
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: m[0].register_forward_hook(lambda *_: m.add_module("3", nn.Tanh())),
+        lambda m: m[0].register_forward_pre_hook(lambda *_: setattr(m[3], "negative_slope", 2.0)),
+        lambda m: m[0].register_forward_hook(lambda *_, last=m[3]: last.__init__(0.5)),
+        lambda m: m.add_module("1", block(sets_a_sibling, others=[m[3]])),
+    ],
+)
+def test_what_untraced_code_changes_takes_effect_in_the_same_call(no_grad, change):
+    model, x = nn.Sequential(conv(), nn.Identity(), conv(), nn.LeakyReLU()), image()
+    optimized = intel_ext.optimize(model, sample_input=x)
+    for contender in (model, optimized):
+        torch.manual_seed(1)
+        change(contender)
+    for _ in range(3):
+        assert_same(optimized(x), model(x))
+
+
+def test_a_hook_that_only_watches_costs_only_its_own_layer(no_grad):
+    model, seen = nn.Sequential(conv(), nn.ReLU(), conv(), nn.ReLU()), []
+    model[0].register_forward_hook(lambda module, args, y: seen.append(y))
+    assert steps(check(model, image()), image()) == ["conv2d+relu"]
+
+
+def test_a_replaced_child_is_not_kept_by_the_plans_of_other_calls(no_grad):
+    optimized = intel_ext.optimize(net())
+    optimized.train()(image())
+    old = weakref.ref(optimized.head)
+    optimized.head = nn.Linear(8, 2)
+    optimized.eval()(image())
+    gc.collect()
+    assert old() is None
 
 
 def test_closures_are_read_under_guard_and_never_written(no_grad):
@@ -343,9 +411,7 @@ def test_fusion_goes_on_around_an_untraced_child():
 
 
 def test_attributes_that_never_settle_cost_few_traces(no_grad, monkeypatch):
-    traces = []
-    make_plan = runner.make_plan
-    monkeypatch.setattr(runner, "make_plan", lambda *a: traces.append(1) or make_plan(*a))
+    traces = count_traces(monkeypatch)
     model = block(lambda s, x: s.a(x) * s.gain, gain=0)
     optimized, x = intel_ext.optimize(model), image()
     for model.gain in range(300):

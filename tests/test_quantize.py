@@ -111,7 +111,7 @@ def test_a_static_resnet_stays_in_bytes_between_its_layers(resnet, route):
     assert op_calls(small, x) == ["float", *["unsigned char"] * 19, "float"]
     first = small(x)
     assert torch.equal(small(x), first) and torch.equal(small(x), first)
-    assert any(plan.replays.replayed for plan in runner_of(small)._plans.values())
+    assert any(plan.replays.replayed for plan in runner_of(small).variants)
     assert torch.equal(torch.jit.freeze(torch.jit.trace(small, x[:1]))(x), first)
 
 

@@ -1,6 +1,7 @@
 """A block's recorded kernel calls give what the block itself would."""
 
 import copy
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -29,7 +30,7 @@ def our_kernels(route):
 
 def replays(model):
     runners = filter(None, map(runner.runner_of, model.modules()))
-    return sum(p.replays.replayed for r in runners for p in r._plans.values() if p.replays)
+    return sum(p.replays.replayed for r in runners for p in r.variants if p.replays)
 
 
 def warm(model, *inputs, **settings):
@@ -169,3 +170,21 @@ def test_threads_replay_while_the_weights_are_touched():
 def test_a_layer_on_onednn_does_not_upset_the_recorder(route):
     route("onednn")
     check(nn.Sequential(conv(), conv()), image())
+
+
+def test_a_signal_is_served_between_the_steps_of_a_long_replay():
+    def handle(number, frame):
+        raise TimeoutError
+
+    x = torch.randn(1024, 512)
+    optimized = warm(nn.Sequential(*[nn.Linear(512, 512), nn.ReLU()] * 60), x[:1])
+    for _ in range(3):
+        optimized(x)
+    finished, earlier = replays(optimized), signal.signal(signal.SIGVTALRM, handle)
+    try:
+        with pytest.raises(TimeoutError):
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.01)
+            optimized(x)
+    finally:
+        signal.signal(signal.SIGVTALRM, earlier)
+    assert replays(optimized) == finished > 0

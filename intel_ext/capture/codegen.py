@@ -9,6 +9,8 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
+from .tracebacks import Frames
+
 
 class _Writer:
     def __init__(self) -> None:
@@ -63,8 +65,8 @@ class _Writer:
         return f"{self.refer(node.meta.get('callee', node.target))}({', '.join(args)})"
 
 
-def to_function(graph: Graph, name: str) -> Callable[..., Any]:
-    """A function of the root module's `__dict__` and then the graph's placeholders."""
+def to_function(graph: Graph, name: str) -> tuple[Callable[..., Any], dict[int, Frames]]:
+    """A function of the root's `__dict__` and the placeholders, and where each line is from."""
     nodes = list(graph.nodes)
     writer = _Writer()
     writer.names = {node: f"v{index}" for index, node in enumerate(nodes)}
@@ -72,16 +74,18 @@ def to_function(graph: Graph, name: str) -> Callable[..., Any]:
 
     parameters = [writer.names[node] for node in nodes if node.op == "placeholder"]
     lines = [f"def block(state, {', '.join(parameters)}):"]
+    frames = {}
     for node in nodes:
         if node.op == "output":
             lines.append(f"return {writer.argument(node.args[0])}")
         elif node.op != "placeholder" and (node.op != "get_attr" or node.users):
             lines.append(f"{writer.names[node]} = {writer.expression(node)}")
+            frames[len(lines)] = node.meta.get("frames", ())
             # Activations are freed as early as stock would free them, or earlier.
             done = [v for v in (node, *node.all_input_nodes) if last_reader[v] is node]
             if names := [writer.names[v] for v in done if v.op != "get_attr"]:
                 lines.append(f"del {', '.join(names)}")
-    return writer.define(lines, name)
+    return writer.define(lines, name), frames
 
 
 def to_reader(graph: Graph, name: str) -> Callable[..., Any]:

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from torch import nn
+
 from .. import _C
 
 Compiled = tuple[Any, ...]
@@ -29,12 +31,17 @@ def expectation(value: object) -> object:
     return _C.TENSOR if _C.is_plain_tensor(value) else value
 
 
+def is_about_tree(guard: Guard) -> bool:
+    return issubclass(type(guard.expected), nn.Module)
+
+
 def compile_guards(guards: Iterable[Guard], root: object) -> Compiled:
     """The form for `_C.guards_hold`. It does not refer to `root`, which would be a cycle."""
     owners: dict[tuple[str, int], tuple[Any, dict[Any, Any]]] = {}
     for guard in guards:
         entry = owners.setdefault((guard.place, id(guard.owner)), (guard.owner, {}))
-        entry[1].setdefault(guard.key, guard.expected)
+        if guard.key not in entry[1] or type(guard.expected) is _C.TensorKind:
+            entry[1][guard.key] = guard.expected
 
     objects, dicts, classes, containers = [], [], [], []
     for (place, _), (owner, entries) in owners.items():

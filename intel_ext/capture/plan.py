@@ -1,30 +1,39 @@
 """What a block does for one kind of call: traced, rewritten and ready to run."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch import nn
 from torch.fx import Graph, Node
 
 from .. import _C
 from ..fusion import ADDED_FUNCTIONS, Group, Options, rewrite
-from ..fusion.vocabulary import describe, is_bookkeeping
+from ..fusion.vocabulary import check, is_bookkeeping
 from .codegen import to_function, to_reader
-from .guards import Compiled, compile_guards
-from .guesses import has_no_effect
-from .tracer import is_input, trace
+from .effects import effects_of
+from .guards import Compiled, compile_guards, is_about_tree
+from .tracebacks import Frames, add_traced_frames
+from .tracer import Call, is_input, trace
 
 # Finding a recording costs about as much as one fused call.
 _FEWEST_TO_REPLAY = 2
 
 
-@dataclass
+@dataclass(eq=False)
 class Plan:
     guards: Compiled
+    tree: Compiled = ()  # those of the guards that say which modules there are
+    kinds: bytes | None = None  # of the inputs, if it relies on them
+    has_checks: bool = False
+    is_assumed: bool = False  # made without inputs, and fit only to be looked at
+    is_kept: bool = False
+    frames: dict[int, Frames] = field(default_factory=dict)  # by the line of `function`
     seen: _C.Seen = field(default_factory=_C.Seen)
     function: Callable[..., Any] | None = None  # None if the block runs as stock
     run: Callable[..., Any] | None = None  # `function`, or its recorded kernel calls where it can
@@ -35,6 +44,10 @@ class Plan:
     called: list[nn.Module] = field(default_factory=list)  # children that were not inlined
     # The modules whose ops still run on stock, each with the reason if there is a particular one.
     left: list[tuple["weakref.ref[nn.Module]", str | None]] = field(default_factory=list)
+
+    def add_traced_frames(self, error: Exception) -> None:
+        if self.function is not None:
+            add_traced_frames(error, self.function.__code__, self.frames)
 
     def with_wrapped_groups(self, wrap: Callable[[Group, Any], Any]) -> Callable[..., Any]:
         """A copy of `function` that calls `wrap(group, run)` in place of each group's `run`."""
@@ -49,15 +62,32 @@ class Plan:
 
 def _can_replay(node: Node) -> bool:
     """Whether all that it does with elements is done by ops, which the recorder sees."""
-    known = node.op == "output" or "group" in node.meta or node.target in ADDED_FUNCTIONS
-    return known or describe(node) is not None or has_no_effect(node)
+    if node.op in ("placeholder", "get_attr", "output") or node.target in ADDED_FUNCTIONS:
+        return True
+    if node.target is check:
+        return node.args[1] in (bool, len)
+    effects = node.meta.get("effects") or effects_of(node)
+    return "group" in node.meta or (effects is not None and not effects.is_irreversible)
 
 
+@contextmanager
+def _unseen_by_jit_trace() -> Iterator[None]:
+    """It would record each look at a weight's shape, and so differ from the next trace."""
+    state = torch._C._get_tracing_state()
+    try:
+        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
+@_unseen_by_jit_trace()
 def plan_graph(graph: Graph, name: str, options: Options) -> Plan:
     """Uses `graph` up. The plan has no guards yet."""
     plan = Plan((), groups=rewrite(graph, options))
     if plan.groups:
-        plan.function = plan.run = to_function(graph, name)
+        plan.function, plan.frames = to_function(graph, name)
+        plan.run, plan.has_checks = plan.function, any(n.target is check for n in graph.nodes)
     if len(plan.groups) >= _FEWEST_TO_REPLAY and all(map(_can_replay, graph.nodes)):
         plan.replays = _C.Replays()
         plan.run = partial(plan.replays.call, plan.function, to_reader(graph, name))
@@ -73,22 +103,23 @@ def plan_graph(graph: Graph, name: str, options: Options) -> Plan:
     return plan
 
 
+@_unseen_by_jit_trace()
 def make_plan(
-    module: nn.Module,
-    signature: tuple[Any, ...],
-    options: Options,
-    has_own_settings: Callable[[nn.Module], bool],
-    may_guess: bool,
+    module: nn.Module, call: Call, options: Options, has_own_settings: Callable[[nn.Module], bool]
 ) -> Plan:
-    traced = trace(module, signature, has_own_settings, may_guess)
-    guards = compile_guards(traced.guards, module)
-    if traced.graph is None:
-        return Plan(guards, refusal=traced.refusal)
-
-    plan = plan_graph(traced.graph, type(module).__name__, options)
-    plan.guards = guards
-    kinds = [kind[1] if isinstance(kind, tuple) else kind for kind in signature]
+    traced = trace(module, call, options, has_own_settings)
+    plan = (
+        Plan((), refusal=traced.refusal)
+        if traced.graph is None
+        else plan_graph(traced.graph, type(module).__name__, options)
+    )
+    plan.is_assumed = traced.is_assumed
+    plan.guards = compile_guards(traced.guards, module)
+    plan.tree = compile_guards(filter(is_about_tree, traced.guards), module)
+    if traced.reads_kinds and call.values is not None:
+        plan.kinds = _C.kinds_of(call.values)
+    kinds = [kind[1] if isinstance(kind, tuple) else kind for kind in call.signature]
     inputs = tuple(i for i, kind in enumerate(kinds) if is_input(kind))
-    if len(inputs) < len(kinds) or any(isinstance(kind, tuple) for kind in signature):
+    if len(inputs) < len(kinds):
         plan.inputs = inputs
     return plan

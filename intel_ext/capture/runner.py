@@ -9,6 +9,7 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,24 +17,18 @@ from torch import nn
 
 from .. import _C
 from ..fusion import Options
-from ..fusion.vocabulary import AssumptionFailed
+from ..fusion.vocabulary import CheckFailed
 from ..ops.low_precision import LowPrecision
 from ..ops.lowering import LowerLayers
 from .context import Observer, needs_stock_ops, observer_here, run_as_stock
-from .guesses import WrongGuess
 from .plan import Plan, make_plan
+from .recomputation import as_in_forward_pass
+from .tracer import Call
+from .variants import Key, Variants
 from .whole_graph import compile_call
 
 _MODULE_CALL = nn.Module._wrapped_call_impl.__code__
-
-_MOST_PLANS = 8
-# Tracing costs about as much as a few calls. A block whose attributes keep changing may be traced
-# this often at once, earns another trace every 64 calls, and runs as stock in between.
-_MOST_TRACES = 16
-_TRACES_PER_CALL = 1 / 64
-# After this many, a block is taken to branch one way or another with each input.
-_MOST_WRONG_GUESSES = 6
-
+_STOCK_CALL_IMPL = nn.Module._call_impl
 
 # Modules that `restore` was called on, which an optimized parent must leave alone.
 _restored: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictionary()
@@ -45,15 +40,13 @@ class Runner:
     def __init__(self, options: Options, module: nn.Module | None) -> None:
         self.options = options
         self._module: Callable[[], Any] = (lambda: None) if module is None else weakref.ref(module)
-        self._plans: dict[Any, Plan] = {}
+        self.variants = Variants()
         self._lease = _C.PoolLease()
         _C.cover_torchvision()
         self._policy = options.policy()
         self._precision = LowPrecision(options.dtype)
         self._families = options.override_families()
         self._compiled: Callable[..., Any] | None = None
-        self._traces: float = _MOST_TRACES
-        self._wrong_guesses = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         module = self._module()
@@ -94,58 +87,55 @@ class Runner:
     def _run(
         self, module: nn.Module, args: Any, kwargs: Any, stock: bool, observer: Observer | None
     ) -> Any:
+        if (own_call := type(module)._call_impl) is not _STOCK_CALL_IMPL:  # it was patched since
+            return own_call(module, *args, **kwargs)
         tracing = torch._C._is_tracing()
-        plan = None
-        if not stock:
-            if self.options.graph_mode and not tracing and observer is None:
-                return self._run_whole_graph(module, args, kwargs)
-            if (signature := _C.signature(args, kwargs)) is not None:
-                plan = self.plan(module, signature, tracing)
-        function = plan.run if plan else None
-        if observer is not None:
-            function = observer(module, plan)
-        if plan is not None and function is not None:
-            inputs: Any = args
-            if plan.inputs is not None:
-                given = (*args, *kwargs.values())
-                inputs = [given[index] for index in plan.inputs]
+        if self.options.graph_mode and not (stock or tracing or observer):
+            return self._run_whole_graph(module, args, kwargs)
+        signature = _C.signature(args, kwargs)
+        key: Any = signature, module.training, tracing
+        values = (*args, *kwargs.values()) if kwargs else args
+        failed: tuple[Plan, ...] = ()
+        while True:
+            if _C.saved_tensors_are_hooked():
+                choose = partial(self._choose, module, key, values, failed, stock)
+                plan = as_in_forward_pass(self, choose)
+            else:
+                plan = self._choose(module, key, values, failed, stock)
+            function = observer(module, plan) if observer else plan.run if plan else None
+            if plan is None or function is None:
+                result = nn.Module._call_impl(module, *args, **kwargs)
+                break
+            inputs = values if plan.inputs is None else [values[index] for index in plan.inputs]
             try:
-                return function(module.__dict__, *inputs)
-            except WrongGuess:
-                # Nothing has had an effect yet, so the call can start again.
-                self._wrong_guesses += 1
-                self._plans = {key: kept for key, kept in self._plans.items() if kept is not plan}
-                again = True
-            except AssumptionFailed:
-                again = False  # the stock code raises its own error
-            if again:
-                return self._run(module, args, kwargs, stock, observer)
-        return nn.Module._call_impl(module, *args, **kwargs)
+                result = function(module.__dict__, *inputs)
+                break
+            except CheckFailed:  # nothing has had an effect yet, so the call can start again
+                failed += (plan,)
+            except Exception as error:
+                plan.add_traced_frames(error)
+                raise
+        if plan is not None and (failed or not plan.is_kept):
+            # Not before: a plan that was made from bad input may have declined for that.
+            self.variants.keep(key, plan, values if failed else None)
+        return result
+
+    def _choose(
+        self, module: nn.Module, key: Key, values: Any, failed: tuple[Plan, ...], stock: bool
+    ) -> Plan | None:
+        # A new plan may fail a check on its own example, since our sums round otherwise.
+        if stock or key[0] is None or (failed and not failed[-1].is_kept):
+            return None
+        plan = self.variants.find(module, key, values, failed)
+        return plan or self.variants.trace(module, key, values, self._make_plan)
+
+    def _make_plan(self, module: nn.Module, call: Call) -> Plan:
+        return make_plan(module, call, self.options, self._has_own_settings)
 
     def _run_whole_graph(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if self._compiled is None:
             self._compiled = compile_call(nn.Module._call_impl, self.options)
         return self._compiled(module, *args, **kwargs)
-
-    def plan(self, module: nn.Module, signature: tuple[Any, ...], tracing: bool) -> Plan | None:
-        # Activation checkpointing runs a block twice, and both runs must save the same tensors.
-        repeated = _C.saved_tensors_are_hooked()
-        key = (signature, module.training, tracing, repeated)
-        plan = self._plans.get(key)
-        if self._traces < _MOST_TRACES:
-            self._traces += _TRACES_PER_CALL
-        if plan is not None and _C.guards_hold(module, plan.guards, plan.seen):
-            return plan
-        # Replaced rather than changed, since other threads may be reading it.
-        kept = [item for item in self._plans.items() if item[0] != key][1 - _MOST_PLANS :]
-        if self._traces < 1 and not repeated:
-            self._plans = dict(kept)
-            return None
-        self._traces = max(0, self._traces - 1)
-        may_guess = self._wrong_guesses < _MOST_WRONG_GUESSES and not (tracing or repeated)
-        plan = make_plan(module, signature, self.options, self._has_own_settings, may_guess)
-        self._plans = dict([*kept, (key, plan)])
-        return plan
 
     def _has_own_settings(self, child: nn.Module) -> bool:
         """A child that was added since, and has no runner, takes its parent's."""
@@ -154,18 +144,24 @@ class Runner:
             return runner is not None or id(child) in _restored
         return runner.options != dataclasses.replace(self.options, graph_mode=False)
 
-    def likely_plan(self, module: nn.Module) -> Plan | None:
+    def likely_plan(self, module: nn.Module) -> Plan:
         """For the kind of call that it saw last, or else for one tensor per required argument."""
-        for signature, _, tracing, _ in reversed(self._plans):
-            if not tracing:
-                return self.plan(module, signature, False)
-        try:
-            parameters = list(inspect.signature(module.forward).parameters.values())
-        except (TypeError, ValueError):
-            parameters = []
-        positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-        required = [p for p in parameters if p.kind in positional and p.default is p.empty]
-        return self.plan(module, (_C.TENSOR,) * max(1, len(required)), False)
+        signature = self.variants.last_signature() or (_C.TENSOR,) * _required_arguments(module)
+        seen, assumed = ((signature, module.training, tracing) for tracing in (False, None))
+        plan = self.variants.find(module, seen, None) or self.variants.find(module, assumed, None)
+        if plan is None:
+            plan = self._make_plan(module, Call(signature, None))
+            self.variants.keep(assumed if plan.is_assumed else seen, plan)
+        return plan
+
+
+def _required_arguments(module: nn.Module) -> int:
+    try:
+        parameters = list(inspect.signature(module.forward).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    return max(1, sum(p.kind in positional and p.default is p.empty for p in parameters))
 
 
 def can_install(module: nn.Module) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ..capture.runner import runner_of
+from ..capture.tracer.calls import PASSES_CALLS_ON
 from ..optimize import optimize
 
 
@@ -41,4 +42,5 @@ def optimize_on_first_call(dtype: torch.dtype) -> None:
         finally:
             thread.is_in_model = False
 
+    setattr(call, PASSES_CALLS_ON, True)
     nn.Module.__call__ = call  # type: ignore[method-assign]

@@ -25,7 +25,7 @@ def extend_handles(tables: list[Table], memo: dict[int, Any]) -> None:
     if not copies:
         return
     # A table does not know its handles, so they are looked for.
-    for handle in gc.get_objects():
+    for handle in gc.get_referrers(RemovableHandle, *RemovableHandle.__subclasses__()):
         if issubclass(type(handle), RemovableHandle) and id(handle) not in memo:
             live = [ref for ref in handle.extra_dict_ref if ref() is not None]
             known = [id(ref()) for ref in (handle.hooks_dict_ref, *live)]

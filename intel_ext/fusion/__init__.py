@@ -1,9 +1,5 @@
 """Graph to graph: finds the groups that one op can run, and decides their layout and precision."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-import torch
 from torch.fx import Graph
 
 from .. import _C
@@ -22,18 +18,6 @@ from .precision import keep_narrow
 ADDED_FUNCTIONS = (_C.restore_layout, *LAYOUT_QUESTIONS, max_pool2d)
 
 
-@contextmanager
-def _unseen_by_jit_trace() -> Iterator[None]:
-    """It would record each look at a weight's shape, and so differ from the next trace."""
-    state = torch._C._get_tracing_state()
-    try:
-        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
-        yield
-    finally:
-        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
-
-
-@_unseen_by_jit_trace()
 def rewrite(graph: Graph, options: Options) -> list[Group]:
     """Rewrites `graph` in place, and returns the groups that it now calls."""
     if options.conv_bn_folding:

@@ -19,9 +19,9 @@ from .. import _C
 from .vocabulary import Kind, describe
 
 
-def _rms_norm(x: Any, weight: Any, eps: Any) -> Any:
+def _rms_norm(x: Any, weight: Any, eps: Any, dtype: Any) -> Any:
     wide = x.to(torch.float32)
-    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)).to(x.dtype)
+    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)).to(dtype)
 
 
 def _rotary(x: Any, cosines: Any, sines: Any) -> Any:
@@ -34,9 +34,9 @@ def _gelu_tanh(x: Any) -> Any:
     return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * cubic))
 
 
-def rms_norm(*operands: Any) -> Any:
-    result = _C.rms_norm(*operands)
-    return _rms_norm(*operands) if result is None else result
+def rms_norm(x: Any, weight: Any, eps: Any, dtype: Any) -> Any:
+    result = _C.rms_norm(x, weight, eps) if dtype is getattr(x, "dtype", None) else None
+    return _rms_norm(x, weight, eps, dtype) if result is None else result
 
 
 def rotary(*operands: Any) -> Any:

@@ -6,6 +6,7 @@
 The node takes the values in `OPERANDS`, and has its `Group` in `meta["group"]`.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -28,18 +29,37 @@ def _reads_rank(node: Node) -> bool:
 
 def _is_pooled(node: Node) -> bool:
     """Whether the value comes from a global pool, through nothing but fused groups."""
-    while "group" in node.meta:
-        node = node.all_input_nodes[0]
+    if "group" in node.meta:
+        return bool(node.meta["is_pooled"])
     call = describe(node)
     return call is not None and call.name in ("adaptive_avg_pool2d", "mean")
 
 
+def _memory_of(value: object) -> int | None:
+    """An id for the storage of the model's tensor that the node reads, if that is known."""
+    tensor = stored_tensor(value)
+    is_dense = tensor is not None and tensor.layout == torch.strided
+    return tensor.untyped_storage()._cdata if tensor is not None and is_dense else None
+
+
 def _may_overlap(written: Iterable[object], read: Iterable[object]) -> bool:
     """Whether a write to one of the first values may change one of the model's that is read."""
-    targets = [stored_tensor(value) for value in written if value is not None]
-    others = [t for t in map(stored_tensor, read) if t is not None and t.layout == torch.strided]
-    is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
-    return any(t is None or any(is_alias(t, other) for other in others) for t in targets)
+    targets = {_memory_of(value) for value in written if value is not None}
+    return None in targets or not targets.isdisjoint(map(_memory_of, read))
+
+
+def _norms_with_watched_statistics(graph: Graph) -> set[Node]:
+    """Those that write to running statistics which something else in the graph reads."""
+    norms = {node: found for node in graph.nodes if (found := _written_statistics(node))}
+    readers: Counter[int | None] = Counter()
+    for node in graph.nodes if norms else ():
+        readers[_memory_of(node)] += len(node.users)
+    watched = set()
+    for norm, statistics in norms.items():
+        own = Counter(_memory_of(node) for node in statistics if node is not None)
+        if None in own or any(readers[memory] > count for memory, count in own.items()):
+            watched.add(norm)
+    return watched
 
 
 def _written_statistics(node: Node) -> Sequence[Any] | None:
@@ -68,6 +88,7 @@ class _Chain:
         self.nodes = [head]
         self.group = group
         self.operands = operands
+        self.must_stay = False  # whether the head may pass no other node on its way to a step
         self._note(head, name)
 
     def _note(self, node: Node, name: str) -> None:
@@ -99,7 +120,7 @@ class _Chain:
             if node.op != "get_attr" and node not in self.nodes:
                 passed.append(node)
             node = node.next
-        if passed and self._has_watched_statistics():
+        if passed and self.must_stay:
             return False
 
         made_since: set[Node] = set()
@@ -117,14 +138,6 @@ class _Chain:
                     continue
             made_since.add(node)
         return True
-
-    def _has_watched_statistics(self) -> bool:
-        """Whether it writes to running statistics that something else in the graph reads."""
-        head = self.nodes[0]
-        own = [node for node in _written_statistics(head) or () if node is not None]
-        if any(len(node.users) > 1 for node in own):
-            return True
-        return bool(own) and _may_overlap(own, (n for n in head.graph.nodes if n not in own))
 
     def take(self, node: Node, name: str, tensors: dict[str, Any], **settings: Any) -> None:
         self.operands.update(tensors)
@@ -194,7 +207,8 @@ class _Chain:
         last = self.nodes[-1]
         with graph.inserting_after(last):
             fused = graph.call_function(FusedCall.run, tuple(map(self.operands.get, OPERANDS)))
-        fused.meta["group"] = self.group
+        fused.meta.update(group=self.group, frames=self.nodes[0].meta.get("frames", ()))
+        fused.meta["is_pooled"] = _is_pooled(self.operands["input"])
         last.replace_all_uses_with(fused)
         for node in reversed(self.nodes):
             # Only readers of the rank are left, and the layer's input has the same rank.
@@ -261,7 +275,7 @@ def fuse_groups(graph: Graph, options: Options) -> list[Group]:
                 node.replace_all_uses_with(call.input)
                 graph.erase_node(node)
 
-    groups = []
+    groups, watched = [], _norms_with_watched_statistics(graph)
     for node in list(graph.nodes):
         call = None if node._erased else describe(node)
         chain = None
@@ -273,6 +287,7 @@ def fuse_groups(graph: Graph, options: Options) -> list[Group]:
             chain = _norm_chain(node, call, options)
         if chain is None:
             continue
+        chain.must_stay = node in watched
         if options.epilogues:
             chain.take_tail()
         chain.collapse(graph)

@@ -19,7 +19,7 @@ from torch.fx import Graph, Node
 from .. import _C
 from ..ops.fused_call import Policy, Tail
 from .group import OPERANDS
-from .vocabulary import Call, Kind, describe
+from .vocabulary import Kind, describe
 
 _FOLLOW_LAYOUT = {Kind.NORM, Kind.ACTIVATION, Kind.ADD, Kind.MUL, Kind.DROPOUT, Kind.FOLLOWER}
 _IGNORE_LAYOUT = {Kind.ERASER, Kind.RANK, Kind.SHAPE}
@@ -31,9 +31,12 @@ class _Analysis:
         self.calls = {node: describe(node) for node in self.nodes}
         self.origin: dict[Node, Node] = {}  # the node that made the tensor that this one returns
         self.varying: set[Node] = set()  # unlike parameters and what is computed from them alone
+        self.last_write: dict[Node, Node] = {}  # by origin
         for node in self.nodes:
             call = self.calls[node]
             self.origin[node] = self.origin.get(call.input, node) if call and call.aliases else node
+            if call and call.in_place:
+                self.last_write[self.origin[node]] = node
             inputs = node.all_input_nodes
             stored = node.op == "get_attr" or node.meta.get("parameter")
             if not stored and (not inputs or any(n in self.varying for n in inputs)):
@@ -41,29 +44,30 @@ class _Analysis:
 
         self.restored: set[Node] = set()
         # Restoring one operand of an op can force the others, so this runs until nothing changes.
-        while exposed := self._find_exposed():
-            self.restored |= exposed
+        while self._restore_exposed():
+            pass
 
-    def _find_exposed(self) -> set[Node]:
+    def _restore_exposed(self) -> bool:
+        """Returns whether there were any."""
         self.made_private: set[Node] = set()
-        exposed: set[Node] = set()
+        count = len(self.restored)
         for node in self.nodes:
             private = [n for n in node.all_input_nodes if self.is_private(n)]
             blind = self._is_blind(node)
             if not blind:
-                exposed.update(self.origin[n] for n in private)
+                self.restored.update(self.origin[n] for n in private)
             call, group = self.calls[node], node.meta.get("group")
             if group and group.geometry:
                 self.made_private.add(node)
                 leader = leading_residual(node)
-                if leader and not self.is_private(leader) and node not in self.restored:
-                    exposed.add(node)
+                if leader and not self.is_private(leader):
+                    self.restored.add(node)
             elif group and group.is_norm:
                 if blind and self.is_private(node.all_input_nodes[0]):
                     self.made_private.add(node)
             elif blind and private and call and call.kind in _FOLLOW_LAYOUT and not call.aliases:
                 self.made_private.add(node)
-        return exposed
+        return len(self.restored) > count
 
     def is_private(self, node: Node) -> bool:
         origin = self.origin[node]
@@ -90,17 +94,13 @@ class _Analysis:
             return False
         if call.kind is Kind.PERMUTE:
             # Autograd saves a view of channels-last where it would save a copy of stock's layout.
-            origin = self.origin.get(call.input)
-            if any(c and c.in_place and self.origin[n] is origin for n, c in self._after(node)):
+            if self.last_write.get(self.origin.get(call.input, node), node) > node:
                 return False
             return all(self._erases(user, node) for user in node.users)
         if call.kind in _FOLLOW_LAYOUT:
             varying = [n for n in node.all_input_nodes if n in self.varying]
             return call.in_place or all(map(self.is_private, varying))
         return call.kind in _IGNORE_LAYOUT
-
-    def _after(self, node: Node) -> list[tuple[Node, Call | None]]:
-        return list(self.calls.items())[self.nodes.index(node) :]
 
     def _erases(self, user: Node, value: Node) -> bool:
         if group := user.meta.get("group"):
@@ -119,9 +119,11 @@ def leading_residual(node: Node) -> Node | None:
     return None
 
 
-def joins_channels_last(is_cat: bool, *operands: tuple[Any, tuple[Any, ...]]) -> bool:
+def joins_channels_last(is_cat: bool, *operands: tuple[Any, tuple[Any, ...]]) -> Any:
     """Whether stock's result would be channels-last. Each operand comes with its sources."""
     answers = [_C.stays_channels_last(value, False, *found) for value, found in operands]
+    if torch._C._is_tracing():  # which must hold for any layout, so the answers are the sources
+        return answers[0]
     if is_cat or all(answers) or not any(answers):
         return all(answers)
     # Which operand decides depends on the axes that each is broadcast along, so torch is asked.
@@ -147,11 +149,11 @@ def _inherited(
     group = node.meta.get("group")
     leader = leading_residual(node) if group else None
     if not (group and group.geometry):
-        private = list(filter(analysis.is_private, node.all_input_nodes))
+        joined = list(filter(analysis.is_private, node.all_input_nodes))
         call = analysis.calls[node]
-        if call is None or len(private) == 1:
-            return None, sources[analysis.origin[leader or private[0]]]
-        operands = [(value, tuple(sources[analysis.origin[value]])) for value in private]
+        if call is None or len(joined) == 1:
+            return None, sources[analysis.origin[leader or joined[0]]]
+        operands = [(value, tuple(sources[analysis.origin[value]])) for value in joined]
         with node.graph.inserting_before(node):
             is_cat = call.name in ("cat", "concat")
             return None, [node.graph.call_function(joins_channels_last, (is_cat, *operands))]

@@ -4,15 +4,17 @@ A node that is not described here is left alone, and is assumed to read strides,
 to write to anything.
 """
 
+import itertools
 import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.fx import Node
 
 from ..ops.quantized_call import quantized_layer
@@ -37,24 +39,35 @@ class Kind(Enum):
     CHECK = auto()  # a comparison or an assertion
 
 
-class AssumptionFailed(Exception):
-    """The traced code would have raised here."""
+class CheckFailed(Exception):
+    """The traced code would have gone another way here."""
 
 
-def require(condition: object, expected: bool) -> None:
-    if bool(condition) != expected:
-        raise AssumptionFailed
+def check(value: object, question: Callable[[Any], object], answer: object) -> None:
+    if question(value) != answer:
+        raise CheckFailed
 
 
 def unpack(sequence: Any, count: int) -> tuple[Any, ...]:
-    items = tuple(sequence)
-    require(len(items) == count, True)
+    """As Python does to assign to `count` names."""
+    items = tuple(itertools.islice(sequence, count + 1))
+    if len(items) > count:
+        raise ValueError(f"too many values to unpack (expected {count})")
+    if len(items) < count:
+        raise ValueError(f"not enough values to unpack (expected {count}, got {len(items)})")
     return items
 
 
-def require_rank(input: torch.Tensor, ranks: tuple[int, ...]) -> None:
-    if input.dim() not in ranks:
-        raise AssumptionFailed
+def _rank_check(norm: Any) -> Callable[[torch.Tensor], None]:
+    stock = norm._check_input_dim
+    return lambda input: stock(None, input)
+
+
+# By the method that raises unless a norm's input has the right rank: the same, without the norm.
+RANK_CHECKS = {
+    norm._check_input_dim: _rank_check(norm)
+    for norm in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+}
 
 
 def frozen_norm(
@@ -99,8 +112,6 @@ class _Spelling:
     parameters: dict[str, Any] | None  # after `input`, with defaults; None accepts any
     in_place: bool
 
-
-Check = TypeVar("Check", bound=Callable[..., Any])
 
 _SPELLINGS: dict[Callable[..., Any] | str, _Spelling] = {}
 
@@ -197,18 +208,12 @@ for _kind, _names in (
 for _name in ("squeeze_", "unsqueeze_", "transpose_"):
     del _SPELLINGS[_name]
 _spell(Kind.VIEW, "getitem", None, operator.getitem)
-_spell(Kind.RANK, "require_rank", None, require_rank)
-_spell(Kind.CHECK, "require", None, require)
+_spell(Kind.RANK, "check_rank", None, *RANK_CHECKS.values())
+_spell(Kind.CHECK, "check", None, check)
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     _SPELLINGS[getattr(operator, _name)] = _Spelling(Kind.CHECK, _name, None, False)
 
 _ATTRIBUTES = {"ndim": Kind.RANK, "shape": Kind.SHAPE, "device": Kind.SHAPE}
-
-
-def spell_check(function: Check) -> Check:
-    """Marks a function that only raises or not."""
-    _SPELLINGS[function] = _Spelling(Kind.CHECK, function.__name__, None, False)
-    return function
 
 
 def is_number(value: object) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers.integrations import sdpa_attention
 
 from .. import _C
-from ..capture.library import RECORDED, UNWRAPPERS
+from ..capture.tracer.library import RECORDED, UNWRAPPERS
 
 # Keywords that say nothing about the scores beyond what the mask does.
 _IDLE = ("position_ids", "cache_position", "use_cache", "sliding_window")

@@ -11,9 +11,9 @@ from typing import Any
 from torch import nn
 from transformers import integrations
 
-from ..capture.decline import Decline
-from ..capture.library import UNWRAPPERS
-from ..capture.standins import real_of
+from ..capture.tracer.decline import Decline
+from ..capture.tracer.library import UNWRAPPERS
+from ..capture.tracer.objects import real_of
 
 
 def _plain_function(forward: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:

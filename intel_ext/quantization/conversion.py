@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ..capture import runner
-from ..capture.standins import is_constant
+from ..capture.tracer.recording import is_constant
 from ..copying import copy_model
 from ..fusion import Options
 from ..nn.quantized import QuantizedEmbedding, QuantizedLayer, QuantizedModule, protect

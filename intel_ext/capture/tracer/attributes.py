@@ -1,0 +1,134 @@
+"""Python's lookup of an attribute, done by hand so that each step leaves a guard."""
+
+import functools
+from types import FunctionType, MethodType
+from typing import Any
+
+from torch import nn
+
+from ... import _C
+from ..guards import Guard
+from .decline import Decline
+from .objects import StandIn, fields
+from .recording import computed_of, is_value
+from .stock import class_attribute
+from .world import World
+
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
+_HEAP_TYPE = 1 << 9
+_MODULES_GETATTR = vars(nn.Module)["__getattr__"]
+_INDEXING = (nn.Sequential.__getitem__, nn.ModuleList.__getitem__)
+
+
+def is_plain_object(value: object) -> bool:
+    """Whether its classes are all written in Python, and its state is its `__dict__`."""
+    cls = type(value)
+    return cls.__dictoffset__ != 0 and all(c.__flags__ & _HEAP_TYPE for c in cls.__mro__[:-1])
+
+
+def look_up(world: World, cls: type, name: str, structural: bool = False) -> Any:
+    """The class's own attribute, as it lies there, or ABSENT."""
+    value = class_attribute(cls.__mro__, name)
+    world.recording.guard(Guard("class", cls, name, value, structural))
+    return value
+
+
+def from_class(
+    world: World, cls: type, name: str, instance: object = None, after: type | None = None
+) -> Any:
+    """With `after`, as `super(after, instance)` finds it."""
+    if name == "__name__" and instance is None:
+        return cls.__name__
+    if after is None:
+        value = look_up(world, cls, name)
+    else:
+        later = cls.__mro__[cls.__mro__.index(after) + 1 :]
+        value = class_attribute(later, name)
+        for base in later:  # any of them may gain one
+            look_up(world, base, name)
+    if value is _C.ABSENT:
+        if instance is None and hasattr(type(cls), name):
+            raise Decline(f"reads `.{name}` of a class")
+        raise AttributeError(name)
+    if isinstance(value, staticmethod):
+        return world.wrap(value.__func__, name)
+    if instance is not None:
+        if value is object.__getattribute__:
+            return StandIn(value, call=functools.partial(_read_plainly, world, instance))
+        if type(value) is property:
+            return world.wrap(value.fget, name)(world.wrap(instance, name))
+        if type(value) is FunctionType:
+            bound = functools.partial(world.wrap(value, name), world.wrap(instance, name))
+            return StandIn(MethodType(value, instance), call=bound)
+    if type(value) is not FunctionType and hasattr(type(value), "__get__"):
+        raise Decline(f"reads `{name}`, a {type(value).__name__}")
+    if type(value) is not FunctionType:
+        world.note_read(cls if instance is None else instance, name)
+    return world.wrap(value, name)
+
+
+def class_of(world: World, instance: object) -> Any:
+    # Any guard on an object checks its class too.
+    world.recording.guard(Guard("object", instance, "__class__", _C.ABSENT, structural=True))
+    return world.wrap(type(instance), "__class__")
+
+
+def read_attribute(world: World, instance: object, name: str) -> Any:
+    cls = type(instance)
+    class_of(world, instance)
+    if look_up(world, cls, "__getattribute__") is object.__getattribute__:
+        return _read_plainly(world, instance, name)
+    if isinstance(instance, nn.Module) or hasattr(cls, "__getattr__"):
+        raise Decline("has its own `__getattribute__`")
+    return from_class(world, cls, "__getattribute__", instance)(name)
+
+
+def _state_of(world: World, instance: object) -> StandIn:
+    def get(name: str, default: Any = None) -> Any:
+        world.note_read(instance, name)
+        if name in vars(instance):
+            return world.read_entry(vars(instance), name, instance)
+        world.recording.guard(Guard("object", instance, name, _C.ABSENT))
+        return default
+
+    return StandIn(vars(instance), fields(vars(instance), get=get))
+
+
+def _read_plainly(world: World, instance: Any, name: str) -> Any:
+    """Python's order: properties, the instance, the class, then `nn.Module.__getattr__`."""
+    guard, cls, state = world.recording.guard, type(instance), vars(instance)
+    if name == "__class__":
+        return class_of(world, instance)
+    if name == "__dict__":
+        return _state_of(world, instance)
+    in_class = look_up(world, cls, name)
+    if any(in_class is method for method in _INDEXING):
+        world.note_read(instance, "_modules")
+        world.read_entry(state, "_modules", instance)
+        return lambda index: world.wrap(instance[index], name)
+    if hasattr(type(in_class), "__set__"):
+        return from_class(world, cls, name, instance)
+    if name in state:
+        world.note_read(instance, name)
+        return world.read_entry(state, name, instance)
+    guard(Guard("object", instance, name, _C.ABSENT))
+    if in_class is not _C.ABSENT:
+        return from_class(world, cls, name, instance)
+
+    is_module = isinstance(instance, nn.Module)
+    if look_up(world, cls, "__getattr__") is not (_MODULES_GETATTR if is_module else _C.ABSENT):
+        raise Decline("has its own `__getattr__`")
+    for kind in _REGISTRIES if is_module else ():
+        guard(Guard("object", instance, kind, state[kind], structural=True))
+        if name in state[kind]:
+            found = world.read_entry(state[kind], name)
+            if not is_value(found):
+                world.note_read(instance, name)
+            elif id(instance) in world.unsettled:
+                computed_of(
+                    found
+                ).example = None  # it is read as the block runs, and may be another
+            return found
+        guard(Guard("dict", state[kind], name, _C.ABSENT))
+    world.note_read(instance, name)
+    raise AttributeError(name)

@@ -1,0 +1,168 @@
+"""What a function does that running it on stand-ins would not reveal."""
+
+import dis
+import functools
+import inspect
+import sys
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+
+from .decline import Decline
+
+_TESTED_VERSIONS = ((3, 10), (3, 11), (3, 12), (3, 13))
+
+# Each of these asks its operands, and so reaches a stand-in's methods, or touches only the frame.
+# `with` is among them, since no stand-in can be entered. The tests for None and `is` ask nothing,
+# and are dealt with below, as handlers are.
+_ALLOWED = tuple(
+    """
+    BEFORE_WITH BINARY_ BUILD_ CALL CHECK_EXC_MATCH CLEANUP_THROW COMPARE_OP CONTAINS_OP
+    CONVERT_VALUE COPY DELETE_ATTR DELETE_FAST DELETE_SUBSCR DICT_ DUP_TOP END_FOR END_SEND
+    FORMAT_ FOR_ITER GEN_START GET_ITER GET_YIELD_FROM_ITER IMPORT_FROM IMPORT_NAME INPLACE_ IS_OP
+    JUMP_ KW_NAMES LIST_ LOAD_ASSERTION_ERROR LOAD_ATTR LOAD_CLOSURE LOAD_CONST LOAD_DEREF
+    LOAD_FAST LOAD_GLOBAL LOAD_METHOD LOAD_SUPER_ATTR MAKE_CELL MAKE_FUNCTION MAP_ADD NOP POP_
+    PRECALL PUSH_ RAISE_VARARGS RERAISE RESUME RETURN_ ROT_ SEND SETUP_FINALLY SETUP_WITH SET_
+    STORE_ATTR STORE_DEREF STORE_FAST STORE_SLICE STORE_SUBSCR SWAP TO_BOOL UNARY_ UNPACK_
+    WITH_EXCEPT_START YIELD_
+    """.split()  # noqa: SIM905
+)
+_REASONS = {"GLOBAL": "writes a global", "MATCH_": "uses `match`", "GET_LEN": "uses `match`"}
+
+Path = tuple[str, ...]  # a global's or a closed-over name, and attributes of it
+
+
+@dataclass
+class Scan:
+    """Of a function and those that it defines."""
+
+    # `x is y` asks nothing of x, so a stand-in that may be for None would answer wrongly.
+    tested_arguments: set[str] = field(default_factory=set)
+    tests_results: bool = False
+    tests_bools: bool = False
+    compared_with: set[Path] = field(default_factory=set)  # what follows an `is`
+    reads_classes: bool = False  # a constant gives its class away unasked, and not as a stand-in
+    catches: bool = False
+    runs_later: bool = False  # it is a generator, or defines a function
+
+
+@functools.lru_cache(maxsize=1024)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    """With each pair that Python 3.13 joins taken apart again."""
+    found, is_target = [], False
+    for i in dis.get_instructions(code):
+        is_target = is_target or i.is_jump_target
+        if i.opname == "EXTENDED_ARG":
+            continue
+        if is_target and not i.is_jump_target:
+            found.append(i._replace(opname="NOP"))  # so that no operand is read across the jump
+        is_target = False
+        if i.opname.count("_FAST") == 2:
+            first, _, second = i.opname.partition("_FAST_")
+            found += (
+                i._replace(opname=first + "_FAST", argval=i.argval[0]),
+                i._replace(opname=second, argval=i.argval[1]),
+            )
+        else:
+            found.append(i)
+    return found
+
+
+def _path_ending_at(instructions: list[dis.Instruction], end: int) -> tuple[str, Path]:
+    """The load and the attributes that make the value at `end`; nothing if it may be another."""
+    start = end
+    while instructions[start].opname in ("LOAD_ATTR", "LOAD_METHOD"):
+        start -= 1
+    if any(i.is_jump_target for i in instructions[start + 1 : end + 2]):
+        return "", ()
+    return instructions[start].opname, tuple(i.argval for i in instructions[start : end + 1])
+
+
+def _handler_names_a_class(handler: list[dis.Instruction]) -> bool:
+    """Most classes are stand-ins, which catch nothing. A bare `except` would catch our errors."""
+    names = [i.opname for i in handler if i.opname not in ("DUP_TOP", "PUSH_EXC_INFO")]
+    if not (match := next((i for i, name in enumerate(names) if "EXC_MATCH" in name), 0)):
+        return False
+    is_named = all(name in ("LOAD_GLOBAL", "LOAD_ATTR", "BUILD_TUPLE") for name in names[:match])
+    jump = next(i for i in handler if "JUMP" in i.opname)
+    otherwise = [i for i in handler if i.offset >= jump.argval]
+    return is_named and (otherwise[0].opname == "RERAISE" or _handler_names_a_class(otherwise))
+
+
+def _handlers(instructions: list[dis.Instruction]) -> list[list[dis.Instruction]]:
+    starts = [i.argval for i in instructions if i.opname == "SETUP_FINALLY"]
+    starts += [i.offset for i in instructions if i.opname == "PUSH_EXC_INFO"]
+    handlers = ([i for i in instructions if i.offset >= start] for start in starts)
+    return [handler for handler in handlers if handler[1].opname != "WITH_EXCEPT_START"]
+
+
+def _note_test(found: Scan, code: CodeType, instructions: list[dis.Instruction], end: int) -> None:
+    """Of the value that ends at that instruction."""
+    load, path = _path_ending_at(instructions, end)
+    assigned = {i.argval for i in instructions if i.opname == "STORE_FAST"}
+    if (
+        instructions[end].opname in ("LOAD_ATTR", "LOAD_GLOBAL")
+        and not instructions[end + 1].is_jump_target
+    ):
+        return  # nothing that is computed can be stored there
+    if load == "LOAD_FAST" and path[0] not in assigned:
+        found.tested_arguments.add(path[0])
+    else:
+        found.tests_results = True
+
+
+@functools.lru_cache(maxsize=1024)
+def scan(code: CodeType) -> Scan:
+    """Declines what it cannot follow."""
+    if sys.version_info[:2] not in _TESTED_VERSIONS:
+        raise Decline("runs on a version of Python that the tracer has not been tested with")
+    instructions = _instructions(code)
+    found = Scan(runs_later=bool(code.co_flags & inspect.CO_GENERATOR))
+    found.reads_classes = "__class__" in code.co_names
+    for index, i in enumerate(instructions):
+        if not i.opname.startswith(_ALLOWED):
+            reasons = (reason for word, reason in _REASONS.items() if word in i.opname)
+            raise Decline(next(reasons, f"uses Python's `{i.opname}`"))
+        if i.opname.startswith("POP_JUMP") and i.opname.endswith("NONE"):
+            _note_test(found, code, instructions, index - 1)
+        elif i.opname == "IS_OP":
+            load, path = _path_ending_at(instructions, index - 1)
+            if load == "LOAD_GLOBAL" or (load == "LOAD_DEREF" and path[0] in code.co_freevars):
+                found.compared_with.add(path)
+            elif load != "LOAD_CONST" or len(path) > 1:
+                raise Decline("compares objects with `is`")
+            found.tests_bools |= path[0] is not None
+            _note_test(found, code, instructions, index - len(path) - 1)
+
+    handlers = _handlers(instructions)
+    found.catches = bool(handlers)
+    if handlers and (found.runs_later or not all(map(_handler_names_a_class, handlers))):
+        raise Decline("uses `try`")
+    for inner_code in filter(inspect.iscode, code.co_consts):
+        inner = scan(inner_code)
+        if inner.catches:
+            raise Decline("uses `try`")
+        if any(path[0] in inner_code.co_freevars for path in inner.compared_with):
+            raise Decline("compares objects with `is`")
+        found.runs_later = True
+        found.compared_with |= inner.compared_with
+        found.reads_classes |= inner.reads_classes
+        found.tests_bools |= inner.tests_bools
+        found.tests_results |= inner.tests_results or bool(inner.tested_arguments)
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def global_paths(code: CodeType) -> set[Path]:
+    instructions = _instructions(code)
+    ends = (_path_ending_at(instructions, index) for index in range(len(instructions)))
+    return {path for load, path in ends if load == "LOAD_GLOBAL"}
+
+
+@functools.lru_cache(maxsize=1024)
+def _unpackings(code: CodeType) -> dict[int, int]:
+    return {i.offset: i.argval for i in _instructions(code) if i.opname == "UNPACK_SEQUENCE"}
+
+
+def unpack_count(frame: FrameType) -> int | None:
+    """How many names the frame is unpacking a sequence into, if it is."""
+    return _unpackings(frame.f_code).get(frame.f_lasti)
