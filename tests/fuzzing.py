@@ -1,6 +1,6 @@
 """The differential fuzzer: random models must do what they do in stock PyTorch.
 
-    python tests/fuzzing.py --first 0 --count 20000
+    python tests/fuzzing.py --first 0 --count 50000
 
 A result that is not within the accuracy contract of stock's is judged against float64. It may then
 be as far off as rounding can take it, which is measured by running float64 with fp32's noise added.
@@ -12,27 +12,33 @@ import argparse
 import collections
 import copy
 import faulthandler
+import gc
 import linecache
 import sys
 import traceback
 import warnings
+from contextlib import ExitStack
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from blocks import randomize
-from random_modules import FROZEN, WAYS, write
+from random_modules import FROZEN, WAYS, as_frozen_script, in_training, write
 from torch import nn
 from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import intel_ext
+from intel_ext.capture.runner import runner_of
 
 TOLERANCE = 2e-5
 # Relative to an op's largest result: a few roundings of fp32.
 NOISE = 5e-7
 NOISY_RUNS = 12
+# How many eager runs had their outermost block traced, and how many not.
+TRACED = collections.Counter()
 
 
 def _trace(model, x):
@@ -76,7 +82,9 @@ class Run:
         """With `ours=None` the model stays plain. `calls` says how far stock got."""
         self.program, self.dtype, self.limit = program, dtype, calls
         self.seen, self.calls, self.error = {}, [], None
+        self.was_traced, self._patches = False, ExitStack()
         words = "call ready scaled descend watch halve_result halve_result_in_place halve_input"
+        words += " patch swap_activations"
         scope = {"torch": torch, "nn": nn, "F": F, "copy": copy, "hooks": [], "__name__": __name__}
         # Functions, since copying a model would copy a method's object along with the hook.
         for word in words.split():
@@ -85,13 +93,15 @@ class Run:
         file = "<program>"
         linecache.cache[file] = 0, None, program.source.splitlines(keepends=True), file
         exec(compile(program.source, file, "exec"), scope)
+        self._log = scope.get("LOG", ())
         try:
             torch.default_generator.manual_seed(program.seed)
             model = scope["prepare"](self.ready(scope["Model"]()))
             if ours is not None:
                 example = self.input((2, scope["C"], 5, 4), "channels_last=True" in program.source)
                 model = convert(program, model, example, ours)
-            scope["play"](model)
+            with self._patches:
+                scope["play"](model)
         except Exception:
             self.error = traceback.format_exc(limit=-6)
 
@@ -105,20 +115,31 @@ class Run:
         layout = torch.channels_last if channels_last else torch.contiguous_format
         return torch.randn(shape).to(self.dtype, memory_format=layout)
 
-    def call(self, model, shape, gradients, channels_last=False):
+    def call(self, model, shape, gradients, channels_last=False, **extra):
         if self.limit is not None and len(self.calls) == len(self.limit):
             return
         torch.default_generator.manual_seed(len(self.calls))
         leaf = self.input(shape, channels_last).requires_grad_(gradients)
         with torch.set_grad_enabled(gradients):
             x = leaf.clone()
-            results = model(x)
+            try:
+                results = model(x, **extra)
+            except (AssertionError, ValueError) as error:
+                if "drawn" not in str(error):
+                    raise
+                self.see(f"{error!r} is raised", torch.zeros(()))
+                results, gradients = (), False
+        if runner := runner_of(model):
+            self.was_traced |= any(plan.groups for plan in runner.variants)
         self.see("input", x)
         for index, result in enumerate(results):
             self.see(f"result {index}", result, has_layout=True)
         if self.program.way not in FROZEN:
             for name, buffer in model.named_buffers():
                 self.see(name, buffer)
+            if hasattr(model, "log"):
+                stored = model.count, len(model.log), len(self._log), len(model.table)
+                self.see("what is stored", torch.tensor(stored))
         if gradients and (self.limit is None or self.limit[len(self.calls)]):
             try:
                 self.backward(model, leaf, results)
@@ -142,6 +163,14 @@ class Run:
 
     def ready(self, module):
         return randomize(module).to(self.dtype)
+
+    def patch(self, owner, name, value):
+        self._patches.enter_context(mock.patch.object(owner, name, value, create=True))
+
+    def swap_activations(self, model):
+        for name, _ in list(model.named_children()):
+            if name.startswith("act_"):
+                setattr(model, name, nn.Softsign())
 
     def scaled(self, state):
         return {name: t * 0.75 if t.is_floating_point() else t for name, t in state.items()}
@@ -209,7 +238,8 @@ def _float64(program, stock, noise_seed=0):
 def compare(program, stock, ours):
     """(verdict, what is wrong)"""
     run = Run(program, ours=ours, calls=stock.calls)
-    if run.error:
+    TRACED[run.was_traced] += program.way == "eager"
+    if run.error and not (stock.error and len(run.calls) == len(stock.calls)):  # an edit may fail
         return "failed", run.error
     expected = {key: seen for key, seen in stock.seen.items() if key[0] < len(stock.calls)}
     if odd := run.seen.keys() ^ expected.keys():
@@ -259,6 +289,13 @@ def judge(program):
     return verdict, None
 
 
+def lives(seed, way=None):
+    """By name: the program as it was drawn, and its model in training and as a frozen script."""
+    program = write(seed, way)
+    found = {program.way: program, "again, frozen": as_frozen_script(program)}
+    return found if program.way in FROZEN else found | {"again, in training": in_training(program)}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--first", type=int, default=0, help="the first seed")
@@ -267,15 +304,17 @@ def main():
     parser.add_argument("--verbose", action="store_true", help="name each seed, to find a crash")
     arguments = parser.parse_args()
     faulthandler.enable()
+    gc.freeze()  # or each collection would walk all that torch has imported
     tally = collections.Counter()
     for seed in range(arguments.first, arguments.first + arguments.count):
-        program = write(seed, arguments.way)
-        if arguments.verbose:
-            print(f"running {seed}, {program.way}", file=sys.stderr, flush=True)
-        verdict, report = judge(program)
-        tally[program.way, verdict] += 1
-        if report:
-            print(report, flush=True)
+        for name, program in lives(seed, arguments.way).items():
+            if arguments.verbose:
+                print(f"running {seed}, {name}", file=sys.stderr, flush=True)
+            verdict, report = judge(program)
+            tally[name, verdict] += 1
+            if report:
+                print(report, flush=True)
+    print(f"{TRACED[True]:6} of {TRACED.total()} eager runs were traced from the outermost block")
     for (way, verdict), count in sorted(tally.items()):
         print(f"{count:6} {way}: {verdict}")
     return int(any(verdict == "failed" for _, verdict in tally))

@@ -6,7 +6,9 @@ only a number to be repeated.
 
 import random
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import random_python
 
 # The ways to run a model, and how many programs in a hundred take each.
 WAYS = {
@@ -164,14 +166,14 @@ def _spell(rng, template):
 
 
 def _fields(template):
-    return set(re.findall(r"\{(\w+)\}", template)) - {"same", "new"}
+    return set(re.findall(r"\{(\w+)\}", template)) - {"same", "new", "lt"}
 
 
 class _Class:
     """Writes one module class."""
 
-    def __init__(self, rng, way, may_nest):
-        self.rng, self.may_nest = rng, may_nest
+    def __init__(self, rng, way, may_nest, has_python):
+        self.rng, self.may_nest, self.has_python = rng, may_nest, has_python
         self.members = {}  # name -> (kind, constructor)
         self.values = [("x", "image")]
         self.lines = []
@@ -194,6 +196,13 @@ class _Class:
         rng, (_, latest) = self.rng, self.values[-1]
         is_tail = len(self.values) > 1 and rng.random() < 0.5
         kind, step = (latest, rng.choice(TAILS + STATEMENTS)) if is_tail else rng.choice(self.steps)
+        if self.has_python and rng.random() < 0.25:
+            block = re.sub(
+                "{question}",
+                lambda _: f"({random_python.question(rng)})",
+                rng.choice(random_python.BLOCKS),
+            )
+            kind, step = latest, block + "\n{any} * gain"
         template = _spell(rng, step).replace("{any}", f"{{{kind}}}")
         needed = _fields(template)
         if needed & STEPS.keys() - {k for _, k in self.values}:
@@ -205,6 +214,8 @@ class _Class:
         def fill(match):
             if match[1] in LAYERS:
                 return f"self.{self._member(match[1])}"
+            if match[1] == "lt":
+                return "<"
             if match[1] == "same":
                 return operands[0]
             names = [name for name, k in self.values if k == match[1]]
@@ -213,18 +224,20 @@ class _Class:
             operands.append(names[-1] if fresh else rng.choice(names))
             return operands[-1]
 
-        line = re.sub(r"\{(\w+)\}", fill, template)
+        *earlier, line = re.sub(r"\{(\w+)\}", fill, template).split("\n")
         if step not in STATEMENTS:
             self.values.append((f"v{len(self.values)}", kind))
             line = f"{self.values[-1][0]} = {line}"
-        self.lines.append(line)
+        self.lines += [*earlier, line]
         return True
 
     def source(self, name, results):
         members = [f"self.{key} = {new}" for key, (_, new) in self.members.items()]
+        members += random_python.MEMBERS * self.has_python
+        arguments = "x, extra=None" if self.has_python else "x"
         methods = (
             ["def __init__(self):", "super().__init__()", *members],
-            ["def forward(self, x):", *self.lines, f"return {results}"],
+            [f"def forward(self, {arguments}):", *self.lines, f"return {results}"],
         )
         return "\n    ".join([f"class {name}(nn.Module):", *map("\n        ".join, methods)])
 
@@ -246,7 +259,7 @@ def _edit(rng, templates, members):
     return _spell(rng, template)
 
 
-def _script(rng, way, members):
+def _script(rng, way, members, has_python):
     """The lines before the model is optimized, and those after."""
     before = []
     if way not in FROZEN and rng.random() < 0.4:
@@ -258,18 +271,21 @@ def _script(rng, way, members):
         before.append("model.to(memory_format=torch.channels_last)")
 
     edits = {"eager": EDITS + EAGER_EDITS, "compile": EDITS}.get(way, TENSOR_EDITS)
-    after, shape, gradients = [], None, False
-    for index in range(rng.randint(1, 2 if way == "compile" else 3)):
+    edits = edits + random_python.EDITS * 2 * has_python
+    after, shape, gradients, extra = [], None, False, ""
+    for index in range(rng.randint(1, 2 if way == "compile" else 3 + has_python)):
         if index and way not in FROZEN:
             after += [_edit(rng, edits, members) for _ in range(rng.randint(1, 2))]
-        if not index or rng.random() < 0.3:
+        if has_python and rng.random() < 0.6:
+            extra = f", extra={_spell(rng, random_python.EXTRAS)}"
+        if not index or rng.random() < (0.6 if has_python else 0.3):
             sizes = rng.choice([1, 2, 3, 3, 4]), rng.randint(1, 7), rng.randint(2, 7)
             shape = "({}, C, {}, {})".format(*sizes)
         if not index or rng.random() < 0.4:
             gradients = rng.random() < 0.45
         # Replays begin with the third call, and TorchScript's plans with the second.
         repeats = rng.choice([1, 3] if way == "eager" and not gradients else [1 + (way != "eager")])
-        after += [f"call(model, {shape}, gradients={gradients}{layout})"] * repeats
+        after += [f"call(model, {shape}, gradients={gradients}{layout}{extra})"] * repeats
     return before, after
 
 
@@ -277,19 +293,47 @@ def write(seed, way=None):
     rng = random.Random(seed)
     (drawn,) = rng.choices(list(WAYS), list(WAYS.values()))
     way = way or drawn
-    outer, inner = _Class(rng, way, may_nest=True), _Class(rng, way, may_nest=False)
+    has_python = way == "eager" and rng.random() < 0.6
+    outer, inner = (_Class(rng, way, may_nest, has_python) for may_nest in (True, False))
     members = {f"model.{name}": member for name, member in outer.members.items()}
     parents = [path for path, (kind, _) in members.items() if kind == "inner"]
     members |= {f"{p}.{name}": member for p in parents for name, member in inner.members.items()}
 
     parts = [f"C = {rng.choice([1, 3, 4, 8, 8, 8, 16, 19, 32])}"]
+    if has_python:
+        parts.append(random_python.PRELUDE.strip())
     if parents:
         parts.append(inner.source("Inner", [n for n, k in inner.values if k == "image"][-1]))
     names = [name for name, _ in outer.values]
     results = dict.fromkeys([names[-1], *rng.choices(names, k=rng.choice([0, 0, 1, 2]))])
     parts.append(outer.source("Model", f"({', '.join(results)},)"))
-    before, after = _script(rng, way, members)
+    before, after = _script(rng, way, members, has_python)
     parts.append("\n    ".join(["def prepare(model):", *before, "return model"]))
     parts.append("\n    ".join(["def play(model):", *after]))
     settings = {name: False for name in SWITCHES if way == "eager" and rng.random() < 0.07}
     return Program(seed, way, settings, "\n\n".join(parts) + "\n")
+
+
+def in_training(program):
+    source = program.source.replace("    return model\n", "    return model.train()\n")
+    # A repeat would only be replayed, and these calls never are.
+    lines = source.replace("gradients=False", "gradients=True").splitlines()
+    lines = [
+        line
+        for line, last in zip(lines, ["", *lines], strict=False)
+        if not (line == last and "call(" in line)
+    ]
+    return replace(program, source="\n".join(lines) + "\n")
+
+
+def as_frozen_script(program):
+    """On the example's shape, since a trace holds the branches that it took."""
+    layout = ", channels_last=True" * ("channels_last=True" in program.source)
+    call = f"    call(model, (2, C, 5, 4), gradients=False{layout})\n"
+    classes = program.source.partition("def prepare(model):")[0]
+    classes = classes.replace("x.view(2, -1)", "x")  # stock's tracer crashes after an op's error
+    to_layout = ".to(memory_format=torch.channels_last)" * bool(layout)
+    source = (
+        f"{classes}def prepare(model):\n    return model{to_layout}\n\ndef play(model):\n{call * 2}"
+    )
+    return replace(program, way="freeze", settings={}, source=source)

@@ -1,7 +1,7 @@
 """A few hundred of the fuzzer's programs, and proof that it can fail."""
 
 import pytest
-from fuzzing import judge
+from fuzzing import TRACED, judge, lives
 from random_modules import WAYS, Program, write
 
 import intel_ext
@@ -11,9 +11,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::Deprec
 
 
 def assert_agree(seeds, way=None):
-    verdicts, reports = zip(*(judge(write(seed, way)) for seed in seeds), strict=True)
+    programs = [program for seed in seeds for program in lives(seed, way).values()]
+    verdicts, reports = zip(*map(judge, programs), strict=True)
     assert not any(reports), "\n".join(filter(None, reports))
-    assert sum(verdict.startswith("agreed") for verdict in verdicts) > 0.7 * len(seeds)
+    assert sum(verdict.startswith("agreed") for verdict in verdicts) > 0.7 * len(programs)
 
 
 def first_report():
@@ -22,12 +23,14 @@ def first_report():
 
 @pytest.mark.parametrize("way", WAYS)
 def test_random_programs_match_stock(way):
+    TRACED.clear()
     assert_agree(range(300 if way == "eager" else 8), way)
+    assert way != "eager" or TRACED[True] > 0.4 * TRACED.total()
 
 
 @pytest.mark.full
-def test_twenty_thousand_programs_match_stock():
-    assert_agree(range(20_000))
+def test_fifty_thousand_programs_match_stock():
+    assert_agree(range(50_000))
 
 
 @pytest.mark.parametrize(
