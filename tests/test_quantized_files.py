@@ -629,3 +629,9 @@ def test_only_the_methods_that_publish_a_quantized_layer_refuse():
     for method in (small[0].save, small[0].save_pretrained, small[0].push_to_hub):
         with pytest.raises(RuntimeError, match="a quantized model cannot be written"):
             method()
+
+
+def test_a_state_dicts_shapes_do_not_depend_on_the_weights():
+    """Or it could not be filled in place, as torch.distributed.checkpoint does."""
+    models = [intel_ext.quantize(nn.Linear(64, 16), WeightOnly(4)) for _ in range(12)]
+    assert len({model.state_dict()["_extra_state"].shape for model in models}) == 1

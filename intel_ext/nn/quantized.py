@@ -19,6 +19,7 @@ from .pretrained import block_saving, refuse_if_saving
 TENSORS = ("weight_levels", "weight_scale", "weight_zero", "input_grid", "smoothing", "bias")
 # What a layer's tensors mean. Layers that differ in these may have tensors of equal shapes.
 _SETTINGS = ("scheme", "rounding", "group_size", "weight_shape", "window")
+_RECORD_BYTES = 512  # one length for all, since distributed checkpoints load in place
 # Methods of a tensor that reach its memory without the dispatcher.
 _WRITERS = ("__setitem__", "apply_", "map_", "map2_")
 _SHARERS = ("__dlpack__", "share_memory_", "storage")
@@ -113,7 +114,8 @@ class QuantizedModule(nn.Module):
         """JSON in a tensor, which survives wherever a `state_dict` is kept."""
         refuse_if_saving()
         record = {name: getattr(self, name) for name in (*_SETTINGS, "factor", "weight_error")}
-        return torch.frombuffer(bytearray(json.dumps(record).encode()), dtype=torch.uint8)
+        text = json.dumps(record).ljust(_RECORD_BYTES)
+        return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
 
     def set_extra_state(self, state: Tensor) -> None:
         record = _record(state)
