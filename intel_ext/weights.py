@@ -40,14 +40,18 @@ def move_out_of_files(model: nn.Module, dtype: torch.dtype | None) -> None:
 
 
 def _note_earlier_loans() -> None:
-    """Of parameters, to NumPy or DLPack. From our import on, csrc/python/loans.cpp sees them."""
-    tensors = [t for t in gc.get_objects() if _C.is_plain_tensor(t) and t.is_cpu]
-    weights = {t.untyped_storage()._cdata for t in tensors if isinstance(t, nn.Parameter)}
+    """Of weights, to NumPy or DLPack. From our import on, csrc/python/loans.cpp sees them."""
+    things = gc.get_objects()
+    tensors = [t for t in things if _C.is_plain_tensor(t) and t.is_cpu]
+    modules = [vars(m) for m in things if issubclass(type(m), nn.Module)]
+    held = {id(t) for m in modules for t in (*m.values(), *m.get("_buffers", {}).values())}
+    own = {id(t): t for t in tensors if isinstance(t, nn.Parameter) or id(t) in held}
+    weights = {t.untyped_storage()._cdata for t in own.values()}
     for alias in tensors if weights else ():
         storage = alias.untyped_storage()
         # A capsule holds its tensor, and an array forbids a resize.
         is_lent = alias._use_count() > 1 or not storage.resizable()
-        if is_lent and storage._cdata in weights and not isinstance(alias, nn.Parameter):
+        if is_lent and storage._cdata in weights and id(alias) not in own:
             _C.note_loan(alias)
 
 

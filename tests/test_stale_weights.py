@@ -60,9 +60,12 @@ def test_a_write_through_another_librarys_view_takes_effect(view, layer, warm):
 def test_a_view_from_before_the_import_is_seen():
     script = """
 import numpy, torch
-model = torch.nn.Sequential(*(torch.nn.Conv2d(8, 8, 1, bias=False) for _ in range(3)))
+model = torch.nn.Sequential(*(torch.nn.Conv2d(8, 8, 1, bias=False) for _ in range(4)))
+del model[3].weight
+model[3].register_buffer("weight", torch.randn(8, 8, 1, 1))
 x = torch.ones(1, 8, 1, 1)
 views = model[0].weight.detach().numpy(), numpy.from_dlpack(model[1].weight.detach())
+views += (model[3].weight.numpy(),)
 held = model[2].state_dict()
 import intel_ext
 torch.set_grad_enabled(False)
@@ -73,7 +76,7 @@ for view in views:
     print(torch.equal(model(x), 2 * before))
 print(intel_ext.explain(model[2]).bytes_added > 0)
 """
-    assert python(script).split() == ["True"] * 3
+    assert python(script).split() == ["True"] * 4
 
 
 def test_a_held_state_dict_costs_no_copy(tmp_path):
