@@ -164,6 +164,10 @@ class Arena {
   Sizes gaps_, blocks_;
 };
 
+// A fork takes the singletons' locks newest first. The weight cache frees blocks under its own, so
+// the arena must be the older.
+[[maybe_unused]] const Arena& made_on_loading = Arena::get();
+
 std::atomic<int64_t> leases = 0;
 
 // What the range holds idle must never be the reason that torch's allocator fails.

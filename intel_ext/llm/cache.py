@@ -58,11 +58,11 @@ class GrowingLayer(DynamicLayer):  # type: ignore[misc]
 
     def _leave_room(self) -> None:
         self._was_read = True
-        if self._room is not None:
-            with torch.inference_mode(self._room[0].is_inference()):
+        if rooms := self._room:  # read once: several threads may be copying one prompt's cache
+            with torch.inference_mode(rooms[0].is_inference()):
                 keys, values = (
                     room[:, :, : self._length].clone(memory_format=torch.contiguous_format)
-                    for room in self._room
+                    for room in rooms
                 )
             self.__dict__.update(keys=keys, values=values, _room=None)
 
