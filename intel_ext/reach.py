@@ -19,10 +19,14 @@ from types import (
 )
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset
 from torch.utils.hooks import RemovableHandle
+
+from . import _C
 
 _ATOMS = {type(None), bool, int, float, complex, str, bytes}
 _SEQUENCES = (list, tuple, set, frozenset, deque)
@@ -38,6 +42,13 @@ def hook_tables(owner: object) -> dict[str, dict[Any, Any]]:
     return {name: table for name in names if isinstance(table := getattr(owner, name), dict)}
 
 
+def plain_data(tensor: Tensor | None) -> Tensor | None:
+    """Its elements, if they lie in ordinary memory, as those of a `Parameter` subclass do too."""
+    with torch._C.DisableTorchFunction():
+        data = tensor.data if isinstance(tensor, nn.Parameter) else tensor
+    return data if _C.is_plain_tensor(data) else None
+
+
 def slots(value: object) -> dict[MemberDescriptorType, Any]:
     """Those that are filled."""
     filled = {}
@@ -49,14 +60,22 @@ def slots(value: object) -> dict[MemberDescriptorType, Any]:
     return filled
 
 
-def own_dict(value: object) -> dict[str, Any]:
-    """Its `__dict__`, unless that is code, our plans, or the insides of a queue or a logger."""
-    cls = type(value)
+def _is_closed(cls: type) -> bool:
+    """Code, our plans, a trainer's data, and the insides of a queue or a logger."""
     home = str(cls.__module__)
-    is_shared = issubclass(cls, type | ModuleType) or home.startswith("intel_ext.capture")
-    is_standard = home.partition(".")[0] in sys.stdlib_module_names
-    is_record = cls is SimpleNamespace or home in ("argparse", "collections", "abc")
-    if is_shared or (is_standard and not is_record) or not cls.__dictoffset__:
+    if issubclass(cls, nn.Module | SimpleNamespace) or home in ("argparse", "collections"):
+        return False
+    if issubclass(cls, type | ModuleType | FunctionType) or home.startswith("intel_ext.capture"):
+        return True
+    if home.partition(".")[0] in sys.stdlib_module_names:
+        # A class that `exec` or `make_dataclass` made only claims to be from there.
+        return getattr(sys.modules.get(home), cls.__name__, None) is cls
+    return DataLoader in cls.__mro__ or Dataset in cls.__mro__
+
+
+def own_dict(value: object) -> dict[str, Any]:
+    """Its `__dict__`, where that may hold a model's state."""
+    if not type(value).__dictoffset__ or _is_closed(type(value)):
         return {}
     state: dict[str, Any] = object.__getattribute__(value, "__dict__")
     return state
@@ -124,7 +143,10 @@ def names_used(code: CodeType, *operations: str) -> frozenset[str]:
 
 def globals_used(function: FunctionType) -> dict[str, Any]:
     """By name. Functions from other files are a library's, which knows no model of the user's."""
-    scope, used = function.__globals__, {}
+    scope = function.__globals__
+    if str(scope.get("__name__")).startswith("intel_ext."):  # we only keep watch on models
+        return {}
+    used = {}
     for name in names_used(function.__code__, "LOAD_GLOBAL"):
         with suppress(KeyError):
             value = scope[name]
@@ -164,7 +186,8 @@ def within_reach(roots: list[Any], stop: Container[int] = ()) -> list[Any]:
         if scopes[0]:
             scopes += map(vars, cls.__mro__)
         if issubclass(cls, nn.Module):
-            scopes += value._modules, value._parameters, value._buffers
+            # A script module's are no dicts.
+            scopes += (dict(s.items()) for s in (value._modules, value._parameters, value._buffers))
         entry = "forward" if issubclass(cls, nn.Module) else "__call__"
         wanted = names | {entry} if id(value) in called else names
         named = [scope[name] for scope in scopes for name in wanted & scope.keys()]

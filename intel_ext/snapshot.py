@@ -2,7 +2,7 @@
 
 import random
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from types import CellType, FunctionType
@@ -13,11 +13,13 @@ from torch import Tensor, nn
 from torch.jit._script import RecursiveScriptModule
 
 from . import _C
-from .reach import hook_tables, names_used, own_dict, parts, slots, within_reach
+from .reach import hook_tables, names_used, own_dict, parts, plain_data, slots, within_reach
 
 # Larger tensors are saved only once an op is about to write to them, or the weights would be held
 # twice. Some small ones, such as a norm's statistics, are written to by ops that do not say so.
 _SAVED_AT_ONCE = 1 << 20  # bytes
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
 
 Undo = Callable[[], object]
 
@@ -36,6 +38,8 @@ def _keep_entries(entries: dict[Any, Any]) -> Undo:
                 del entries[key]
             for key, value in before.items():
                 entries[key] = value
+                if isinstance(entries, OrderedDict):  # the order of hooks, or of a cache's use
+                    entries.move_to_end(key)
 
     return undo
 
@@ -66,6 +70,8 @@ def _keep_globals(function: FunctionType) -> Undo:
 
 
 def _keep_contents(data: Tensor) -> Undo:
+    if data.is_floating_point() and not data.is_neg():  # NaNs are unequal, and float4 has no ops
+        data = data.view(_INTEGERS[data.element_size()])
     before = data.clone()
 
     def undo() -> None:
@@ -120,8 +126,8 @@ def _keep_script(script: Any) -> Undo:
 def _undos(value: Any) -> Iterator[Undo]:
     """For any object but a tensor."""
     cls, numpy = type(value), sys.modules.get("numpy")
-    if state := own_dict(value):
-        yield _keep_entries(state)
+    if cls.__dictoffset__:
+        yield _keep_entries(own_dict(value))
     for slot, before in slots(value).items():
         yield lambda slot=slot, before=before: slot.__set__(value, before)  # type: ignore[misc]
     if issubclass(cls, dict):
@@ -184,7 +190,7 @@ class Snapshot:
         if not issubclass(type(value), Tensor) or nn.parameter.is_lazy(value) or value.is_meta:
             return
         self.devices.add(value.device)
-        if _C.is_plain_tensor(value):
+        if plain_data(value) is not None:
             data = value.data
             self._undos.append(_keep_tensor(value, data))
             if data.nbytes > _SAVED_AT_ONCE:

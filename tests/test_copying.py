@@ -18,6 +18,7 @@ from torch.optim import LBFGS, SGD
 import intel_ext
 from intel_ext import optimize
 from intel_ext.quantization import Dynamic, prepare
+from intel_ext.reach import parts
 
 every_verb = pytest.mark.parametrize(
     "verb",
@@ -133,6 +134,10 @@ def test_parameters_keep_their_attributes_gradients_and_hooks():
     assert_same(sums[1], 2 * sums[0])
 
 
+class Marked(nn.Parameter):
+    pass
+
+
 def in_one_flat_buffer(model):
     model.flat = torch.randn(150)
     model[0].weight.data, model[2].bias.data = model.flat[3:67].view(8, 8), model.flat[60:68]
@@ -150,6 +155,7 @@ def through_numpy(model):
         lambda m: setattr(m[2], "bias", nn.Parameter(m[0].weight[:, 3])),
         lambda m: m[2].register_buffer("row", m[0].weight.detach()[2].expand(3, 8)),
         in_one_flat_buffer,
+        lambda m: setattr(m[2], "weight", Marked(m[0].weight.data)),
         through_numpy,
     ],
 )
@@ -162,7 +168,8 @@ def test_tensors_that_share_memory_still_do(tie):
     torch.testing.assert_close(
         duplicate.state_dict(), model.state_dict(), rtol=0, atol=0, check_stride=True
     )
-    assert all(type(p) is nn.Parameter and p.requires_grad for p in duplicate.parameters())
+    pairs = zip(duplicate.parameters(), model.parameters(), strict=True)
+    assert all(type(new) is type(old) and new.requires_grad for new, old in pairs)
 
 
 def test_a_view_of_a_weight_follows_it_and_passes_gradients_to_it():
@@ -240,6 +247,84 @@ def test_a_graph_module_keeps_its_hooks_and_mode(no_grad):
     assert not optimize(model).training
 
 
+def test_a_feature_extractor_keeps_its_modes_its_graph_and_its_containers(no_grad):
+    from torchvision.models.feature_extraction import create_feature_extractor
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.last = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)), nn.Tanh()
+            self.register_buffer("gain", torch.ones(8))
+
+        def forward(self, x):
+            return self.last(F.dropout(self.body(x) * self.gain, training=self.training))
+
+    model, x = create_feature_extractor(Net(), ["last"]).eval(), torch.randn(4, 8)
+    model.spare = nn.Linear(2, 2)
+    duplicate = optimize(model)
+    assert_same(duplicate(x), model(x))
+    assert list(duplicate.state_dict()) == list(model.state_dict())
+    assert not duplicate.train()(x)["last"].all()
+
+
+class Rebuilt(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(8, 8), nn.Dropout())
+
+    def forward(self, x):
+        return self.body(x)
+
+    def __deepcopy__(self, memo):
+        (new := Rebuilt()).load_state_dict(self.state_dict())
+        return new
+
+
+def test_a_model_that_builds_its_own_copy_keeps_its_modes_and_hooks(no_grad):
+    model, x = Rebuilt().eval(), torch.randn(4, 8)
+    model.body[0].register_forward_hook(lambda module, args, y: -y)
+    assert_same(optimize(model)(x), model(x))
+    with pytest.raises(ValueError, match=r"builds 'body\.0' anew.*inplace=True"):
+        intel_ext.quantize(model, Dynamic())
+
+
+def test_a_class_that_was_made_by_exec_is_copied():
+    scope = {"nn": nn}
+    exec("class Net(nn.Linear): pass", scope)
+    model, x = scope["Net"](8, 8), torch.randn(4, 8)
+    assert_same(optimize(model, sample_input=x)(x), model(x))
+
+
+def test_a_trainers_data_is_not_searched():
+    model, rows = mlp(), torch.ones(4, 8)
+    model.loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(rows))
+    assert not any(part is rows for part in parts(model))
+
+
+def test_ddp_keeps_its_communication_hook():
+    def doubling(state, bucket):
+        (future := torch.futures.Future()).set_result(2 * bucket.buffer())
+        return future
+
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        model = nn.parallel.DistributedDataParallel(mlp())
+        model.register_comm_hook(None, doubling)
+        duplicate = optimize(model)
+        backward(model), backward(duplicate)
+        assert_same(duplicate.module[0].bias.grad, model.module[0].bias.grad)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def fills_the_models_list(model):
+    owner = Owner(None)
+    model.seen = owner.seen
+    model[0].register_forward_hook(owner)
+
+
 class Steering(Owner):
     def method(self, module, args, result):
         return result * self.gain
@@ -264,6 +349,7 @@ def shares_a_layer(model):
         (lambda m: m.register_forward_hook(Steering(m).method), "`Steering.method` would go on"),
         (lambda m: setattr(m, "cached", functools.cache(m[0].forward)), "original's Linear"),
         (names_its_layers, "original's (Linear|Tanh)"),
+        (fills_the_models_list, "`Owner` would go on using the original's list"),
         (shares_a_layer, "shares '0'"),
         (lambda m: m.share_memory(), "'0.weight' is in shared memory"),
         (lambda m: setattr(m, "batches", (x for x in ())), "generator"),
@@ -320,6 +406,26 @@ def test_an_optimizer_that_was_left_on_the_original_raises(kind, clearing, train
         step(), step()
 
 
+@pytest.mark.parametrize(
+    ("build", "verb"),
+    [(mlp, lambda m: optimize(optimize(m))), (lambda: nn.LazyLinear(8), optimize)],
+    ids=["copied twice", "lazy"],
+)
+def test_an_optimizer_that_was_left_further_behind_raises(build, verb):
+    optimizer = SGD((model := build()).parameters())
+    backward(model := verb(model))
+    with pytest.raises(RuntimeError, match="trains nothing"):
+        optimizer.step()
+
+
+def test_a_loss_of_zero_is_no_sign_of_an_optimizer_left_behind():
+    optimizer = SGD((model := mlp()).parameters())
+    teacher, x = optimize(model), torch.ones(4, 8)
+    (model(x) - teacher(x)).abs().sub(1).relu().sum().backward()
+    assert not any(p.grad.any() for p in (*model.parameters(), *teacher.parameters()))
+    optimizer.step()
+
+
 def test_a_second_optimizer_needs_nothing_in_place_and_raises_on_a_copy():
     for inplace in (None, False):
         model = mlp()
@@ -347,3 +453,19 @@ def test_training_goes_on_beside_copies_that_serve_or_explain_it():
         optimizer.step()
     assert losses == sorted(losses, reverse=True)
     assert b"untrained" not in pickle.dumps(served[0])
+
+
+def test_a_copy_can_be_copied_with_its_scheduled_optimizer():
+    optimizer = SGD((model := optimize(mlp())).parameters(), 0.5)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    model, optimizer = optimize(model, optimizer, inplace=False)
+    backward(model), optimizer.step(), scheduler.step()
+    assert optimizer.param_groups[0]["lr"] == 0.05
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("compile", [torch.jit.script, lambda m: torch.jit.trace(m, torch.ones(8))])
+def test_a_hook_may_call_a_script_module(compile):
+    model, head, x = mlp(), compile(mlp()), torch.randn(4, 8)
+    model.register_forward_hook(lambda module, args, y: head(y))
+    assert_same(optimize(model, sample_input=x)(x), model(x))

@@ -28,16 +28,22 @@ class Counter:
     __slots__ = ("count",)
 
 
+class Marked(nn.Parameter):
+    pass
+
+
 class Stateful(nn.Module):
     def __init__(self, change):
         super().__init__()
         self.fc, self.change = nn.Linear(8, 8), change
         self.table = nn.Embedding(40_000, 8, max_norm=1)
-        self.gain = nn.Parameter(torch.ones(8))
+        self.gain, self.marked = nn.Parameter(torch.ones(8)), Marked(torch.ones(8))
         self.total, self.array = torch.zeros(8), np.zeros(3)
         self.nested = {"history": [collections.deque([0], 2)], "names": set()}
         self.record, self.counter = SimpleNamespace(steps=0), Counter()
         self.counter.count = 0
+        self.blank, self.recent = SimpleNamespace(), collections.OrderedDict(a=1, b=2)
+        self.packed = torch.zeros(2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
         self.generators = torch.Generator(), np.random.default_rng(0), random.Random(0)
         self.register_buffer("memory", torch.zeros(2))
 
@@ -53,7 +59,7 @@ class Stateful(nn.Module):
                 (self.total, self.array, self.nested, self.record, self.counter.count),
                 (draws[0].get_state().sum(), draws[1].random(), draws[2].random()),
                 (torch.get_rng_state().sum(), np.random.get_state()[2], hash(random.getstate())),
-                self.gain.requires_grad,
+                (self.gain.requires_grad, self.blank, self.recent),
             ]
         )
 
@@ -61,6 +67,7 @@ class Stateful(nn.Module):
 CHANGES = {
     "plain tensor": lambda s: s.total.add_(1),
     "parameter": lambda s: s.gain.data.mul_(2),
+    "parameter of a subclass": lambda s: s.marked.data.mul_(2),
     "large parameter": lambda s: s.table(torch.arange(9)),
     "large parameter in a list": lambda s: torch._foreach_mul_([s.table.weight.data], 2),
     "data replaced": lambda s: setattr(s.gain, "data", torch.zeros(3)),
@@ -72,6 +79,8 @@ CHANGES = {
     "deque": lambda s: s.nested["history"][0].append(1),
     "set": lambda s: s.nested["names"].add("a"),
     "object": lambda s: setattr(s.record, "steps", 1),
+    "empty object": lambda s: setattr(s.blank, "steps", 1),
+    "order": lambda s: s.recent.move_to_end("a"),
     "slot": lambda s: setattr(s.counter, "count", 1),
     "own generators": lambda s: (
         [torch.rand(1, generator=s.generators[0])] + [g.random() for g in s.generators[1:]]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _C
+from ..reach import plain_data
 from .refusal import CopyRefused
 
 _ALIGNMENT = 64  # bytes; a multiple of every element's size
@@ -48,8 +49,9 @@ def _tie(group: list[tuple[int, Tensor]], memo: dict[int, Any]) -> None:
         geometry = offset // size, tensor.shape, tensor.stride()
         view = _view(memory.untyped_storage(), tensor.dtype, *geometry)
         if isinstance(tensor, nn.Parameter):
-            view = nn.Parameter(view)
-        memo[id(tensor)] = view.requires_grad_(tensor.requires_grad)
+            copy.deepcopy(tensor, memo).data = view
+        else:
+            memo[id(tensor)] = view.requires_grad_(tensor.requires_grad)
 
 
 def _copy_computed(tensor: Tensor, own: set[int], memo: dict[int, Any]) -> Tensor:
@@ -65,7 +67,7 @@ def _copy_computed(tensor: Tensor, own: set[int], memo: dict[int, Any]) -> Tenso
 
 
 def copy_those_that_share_memory(tensors: list[Tensor], memo: dict[int, Any]) -> None:
-    plain = [t for t in tensors if _C.is_plain_tensor(t) and not t.is_meta and t.numel()]
+    plain = [t for t in tensors if (d := plain_data(t)) is not None and d.numel() and not d.is_meta]
     leaves = [t for t in plain if t.is_leaf and not (t.is_conj() or t.is_neg())]
     for device in {tensor.device for tensor in leaves}:
         for group in _overlapping([tensor for tensor in leaves if tensor.device == device]):

@@ -6,7 +6,7 @@ tensor that has one itself.
 
 import functools
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,27 +15,30 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from .. import _C
+from ..reach import plain_data
 
 
 def _storage(tensor: Tensor | None) -> StorageWeakRef | None:
-    is_plain = tensor is not None and _C.is_plain_tensor(tensor)
-    return StorageWeakRef(tensor.untyped_storage()) if tensor is not None and is_plain else None
+    data = plain_data(tensor)
+    return None if data is None else StorageWeakRef(data.untyped_storage())
+
+
+def _lies_in(tensor: Tensor, storage: StorageWeakRef | None) -> bool:
+    own = _storage(tensor)
+    return own is not None and storage is not None and own == storage
 
 
 class _Gradient:
     """A parameter's, as it was when the copy was made."""
 
     def __init__(self, parameter: Tensor) -> None:
-        self._storage = _storage(parameter.grad)
-        self._version = self._storage and parameter.grad._version  # type: ignore[union-attr]
+        self.storage = _storage(parameter.grad)
+        self._version = self.storage and parameter.grad._version  # type: ignore[union-attr]
 
     def is_outdated_by(self, gradient: Tensor | None) -> bool:
         if gradient is None:
             return False
-        if self._storage is None or (storage := _storage(gradient)) is None:
-            return True
-        return (storage, gradient._version) != (self._storage, self._version)
+        return not _lies_in(gradient, self.storage) or gradient._version != self._version
 
 
 @dataclass
@@ -52,10 +55,11 @@ _copies: dict[int, tuple["weakref.ref[nn.Module]", dict[int, _Pair]]] = {}
 
 
 def _has_gradient(parameter: Tensor, pair: _Pair) -> bool:
-    """One from before the copy is good for one step."""
-    gradient = parameter.grad
-    is_new = not pair.was_stepped or pair.originals_gradient.is_outdated_by(gradient)
-    return gradient is not None and is_new and (gradient.is_sparse or bool(gradient.any()))
+    """One from before the copy is good for one step, or until `zero_grad` has cleared it."""
+    gradient, before = parameter.grad, pair.originals_gradient
+    if gradient is None or not _lies_in(gradient, before.storage):
+        return gradient is not None
+    return (not pair.was_stepped or before.is_outdated_by(gradient)) and bool(gradient.any())
 
 
 def _check(stepped: list[tuple[Tensor, _Pair]], duplicate: nn.Module) -> None:
@@ -64,7 +68,7 @@ def _check(stepped: list[tuple[Tensor, _Pair]], duplicate: nn.Module) -> None:
     copied = dict(duplicate.named_parameters(remove_duplicate=False))
     for parameter, pair in stepped:
         gradient = getattr(copied.get(pair.name), "grad", None)
-        if pair.copys_gradient.is_outdated_by(gradient) and _storage(parameter) == pair.original:
+        if pair.copys_gradient.is_outdated_by(gradient) and _lies_in(parameter, pair.original):
             raise RuntimeError(
                 f"this optimizer trains nothing: it holds the original {pair.name!r}, and the "
                 "gradients go to the copy that intel_ext made. Pass the optimizer, as in "
@@ -98,6 +102,11 @@ def watch_optimizers(original: nn.Module, duplicate: nn.Module) -> None:
         for name, parameter in original.named_parameters()
         if name in copied and parameter.is_leaf and (storage := _storage(parameter))
     }
+    # The original may itself be a copy, whose own original an optimizer holds.
+    _, earlier = _copies.get(id(original), (None, {}))
+    for first, pair in earlier.items():
+        if pair.name in copied:
+            pairs[first] = replace(pair, copys_gradient=_Gradient(copied[pair.name]))
     key = id(duplicate)
     _copies[key] = weakref.ref(duplicate, lambda _: _copies.pop(key, None)), pairs
     _hook_optimizers()
