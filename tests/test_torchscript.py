@@ -119,8 +119,9 @@ print(intel_ext._C.active_target())
     assert "Unknown builtin op: intel_ext::convolution" in without.stderr
 
 
-def test_an_archive_of_the_first_release_still_opens(request):
-    script = torch.jit.load(request.path.parent / "data/archive-0.1.0.pt")
+@pytest.mark.parametrize("name", ["archive-0.1.0.pt", "archive-as-written.pt"])
+def test_an_archive_of_each_format_still_opens(request, name):
+    script = torch.jit.load(request.path.parent / "data" / name)
     assert runs_our_kernels(script, script.example)
     torch.testing.assert_close(script(script.example), script.expected)
 
