@@ -21,6 +21,32 @@ def randomize(model):
     return model.eval()
 
 
+def reveal(model):
+    """Draws anew the scales, heads and biases that start at or near zero, and so hide errors."""
+    with torch.no_grad():
+        for weight in model.parameters():
+            if weight.abs().max() <= 1e-4:
+                weight.normal_(0, 0.2)
+    return model
+
+
+def calibrate(model, batch):
+    """Gives the norms this batch's statistics, and returns the model in eval mode.
+
+    With made-up ones the signal dies out in a deep network, whose output then comes from its last
+    layers' biases alone.
+    """
+    norms = [m for m in reveal(model).eval().modules() if isinstance(m, nn.BatchNorm2d)]
+    with torch.no_grad():
+        for norm in norms:
+            norm.train().momentum = 1.0
+            norm.weight.uniform_(0.5, 1)
+            norm.bias.uniform_(0, 1)  # so that rounding errors do not grow from layer to layer
+        if norms:
+            model(batch)
+    return model.eval()
+
+
 def block(forward, **attributes):
     """A module with this `forward` and these attributes. `a`, `b` and `bn` are always there."""
     module = type("Block", (nn.Module,), {"forward": forward})()
@@ -94,13 +120,23 @@ def steps(model, *inputs, **keywords):
     return ["+".join(group.steps) for group in intel_ext.explain(model, *inputs, **keywords).fused]
 
 
+def _scaled(value, factor):
+    if not torch.is_tensor(value):
+        return value
+    return value.clone().mul_(factor) if value.is_floating_point() else value.clone()
+
+
 def check(model, *inputs, **keywords):
-    """Optimizes a copy, compares it with the original on several calls, and returns it."""
+    """Optimizes a copy, compares it with the original on several calls, and returns it.
+
+    The first call traces, the second records and the third replays. The fourth replays on other
+    values, which a recording that kept a result or an address would get wrong.
+    """
     optimized = intel_ext.optimize(model)
-    for gradients in (False, False, True):
+    for gradients, factor in ((False, 1), (False, 1), (False, 1), (False, 0.75), (True, 1)):
         results = []
         for contender in (optimized, model):
-            copies = [x.clone() if torch.is_tensor(x) else x for x in inputs]
+            copies = [_scaled(x, factor) for x in inputs]
             torch.manual_seed(1)
             with torch.set_grad_enabled(gradients):
                 results.append((contender(*copies, **keywords), copies))

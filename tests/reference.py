@@ -78,11 +78,25 @@ def convolution(
 
 
 def assert_close(actual, exact):
-    """Within 2e-5 of the largest exact output, and one rounding to the result's dtype."""
+    """Within 2e-5 of the largest finite exact output, and one rounding to the result's dtype.
+
+    Infinities and integers must be equal. A NaN never passes, since it would agree with any fault
+    upstream of it: a test that expects one says so with `equal_nan`.
+    """
     assert actual.shape == exact.shape
+    actual_dtype, actual, exact = actual.dtype, actual.detach(), exact.detach()
+    if actual.is_complex() or exact.is_complex():
+        actual, exact = (torch.stack([t.real, t.imag]) for t in (actual, exact))
+    if not (actual.is_floating_point() or exact.is_floating_point()):
+        assert torch.equal(actual, exact), "the integers differ"
+        return
+    assert not exact.isnan().any(), "the reference holds a NaN"
+    actual, exact, infinite = actual.double(), exact.double(), exact.isinf()
+    if infinite.any():
+        assert torch.equal(actual[infinite], exact[infinite]), "the infinities differ"
+        actual, exact = actual[~infinite], exact[~infinite]
     if exact.numel() == 0:
         return
-    actual_dtype, actual, exact = actual.dtype, actual.detach().double(), exact.detach().double()
     allowed = 2e-5 * exact.abs().max()
     if actual_dtype in (torch.bfloat16, torch.float16):
         info = torch.finfo(actual_dtype)

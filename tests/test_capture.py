@@ -296,7 +296,7 @@ def test_closures_are_read_under_guard_and_never_written(no_grad):
     gain = 5
     assert_same(optimized(x), model(x))
     check(block(counting), x)
-    assert calls == 6
+    assert calls == 10
 
 
 class Standardized(nn.Conv2d):

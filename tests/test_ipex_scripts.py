@@ -51,7 +51,7 @@ def test_bert_inference(no_grad, tmp_path):
 def test_int8_inference(no_grad, tmp_path):
     launch("int8_inference.py", tmp_path / "int8.pt")
     torch.manual_seed(0)
-    model, data = resnet50(zero_init_residual=True).eval(), torch.rand(2, 3, 32, 32)
+    model, data = resnet50().eval(), torch.rand(2, 3, 32, 32)
     archive = torch.jit.load(tmp_path / "int8.pt")
     assert str(archive.graph).count("intel_ext::quantized_layer") == 54
     assert relative_difference(archive(data), model(data)) < 0.05

@@ -5,7 +5,7 @@ import timm
 import torch
 import torchvision
 import transformers
-from blocks import runs_our_kernels
+from blocks import calibrate, reveal, runs_our_kernels
 from reference import rms_error
 from torch import nn
 
@@ -15,13 +15,10 @@ from intel_ext.difference import relative_difference
 pytestmark = pytest.mark.usefixtures("no_grad")
 
 
-def with_statistics(model):
-    for module in model.modules():
-        if isinstance(module, nn.BatchNorm2d):
-            module.running_mean.normal_(0, 0.1)
-            module.running_var.uniform_(0.8, 1.2)
-            module.weight.uniform_(0.5, 1)
-    return model.eval()
+def assert_agree(optimized, model, x):
+    expected = model(x)
+    assert relative_difference(model(-x), expected) > 0.01, "the first layers are out of sight"
+    assert relative_difference(optimized(x), expected) < 2e-5
 
 
 @pytest.mark.parametrize(
@@ -34,7 +31,7 @@ def with_statistics(model):
     ids=["torchvision", "timm", "hugging-face"],
 )
 def test_all_53_convolutions_of_resnet50_are_fused(make):
-    model, x = with_statistics(make()), torch.randn(2, 3, 64, 64)
+    model, x = calibrate(make(), torch.randn(4, 3, 64, 64)), torch.randn(2, 3, 64, 64)
     optimized = intel_ext.optimize(model)
     for report in (intel_ext.explain(optimized), intel_ext.explain(optimized, x)):
         tails = [g.steps[1:] for g in report.fused if g.steps[0] == "conv2d"]
@@ -42,13 +39,13 @@ def test_all_53_convolutions_of_resnet50_are_fused(make):
         assert tails.count(("batch_norm", "relu")) == 33
         assert tails.count(("batch_norm", "add", "relu")) == 16
         assert tails.count(("batch_norm",)) == 4
-    assert relative_difference(optimized(x), model(x)) < 2e-5
+    assert_agree(optimized, model, x)
 
 
 @pytest.mark.parametrize("head", [transformers.BertModel, transformers.BertForMaskedLM])
 def test_every_linear_layer_of_bert_is_on_our_kernel(route, head):
     route("intel_ext")
-    model = head(transformers.BertConfig(num_hidden_layers=2, vocab_size=500)).eval()
+    model = reveal(head(transformers.BertConfig(num_hidden_layers=2, vocab_size=500))).eval()
     optimized = intel_ext.optimize(model)
     tokens = torch.randint(500, (2, 21))
     inputs = {"input_ids": tokens, "attention_mask": (torch.arange(21) < torch.tensor([[21], [9]]))}
@@ -95,12 +92,10 @@ def test_every_linear_layer_of_bert_is_on_our_kernel(route, head):
 )
 def test_other_families_give_stock_answers(name):
     source, name = name.split("/")
-    model = with_statistics(
-        (timm.create_model if source == "timm" else torchvision.models.get_model)(name)
-    )
-    x = torch.randn(1, 3, 224, 224)
+    make = timm.create_model if source == "timm" else torchvision.models.get_model
+    model, x = calibrate(make(name), torch.randn(2, 3, 96, 96)), torch.randn(1, 3, 224, 224)
     optimized = intel_ext.optimize(model)
-    assert relative_difference(optimized(x), model(x)) < 2e-5
+    assert_agree(optimized, model, x)
     assert runs_our_kernels(optimized, x)
 
 

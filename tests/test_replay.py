@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 import torchvision
 import transformers
-from blocks import block, check, conv, image, net, randomize, runs_our_kernels
+from blocks import block, calibrate, check, conv, image, net, runs_our_kernels
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from programs import random_block, sources
@@ -57,8 +57,9 @@ def vision(name):
 @pytest.mark.parametrize("autocast", [False, True])
 def test_real_models_are_replayed_bit_for_bit(make, autocast):
     model, sample = make()
+    calibrate(model, torch.cat([sample(), sample()]))
     with torch.autocast("cpu", enabled=autocast):
-        optimized = warm(randomize(model), sample())
+        optimized = warm(model, sample())
         before, inputs = replays(optimized), [sample() for _ in range(3)]
         results = [optimized(x)[0] for x in inputs]
         assert replays(optimized) >= before + 3
@@ -188,3 +189,7 @@ def test_a_signal_is_served_between_the_steps_of_a_long_replay():
     finally:
         signal.signal(signal.SIGVTALRM, earlier)
     assert replays(optimized) == finished > 0
+
+
+def test_the_shared_check_reaches_a_replay():
+    assert replays(check(net(), image())) >= 2

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 import torchvision
 import transformers
-from blocks import block, conv, image, net, ops_run, randomize, runs_our_kernels, steps
+from blocks import block, conv, image, net, ops_run, randomize, reveal, runs_our_kernels, steps
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from processes import python, run
@@ -410,7 +410,7 @@ def pre_norm(self, x):
 def test_a_trace_passes_torchs_own_check(gradients):
     linears = {"first": nn.Linear(8, 8), "second": nn.Linear(8, 8)}
     norms = {"norm": nn.LayerNorm(8), "last_norm": nn.LayerNorm(8)}
-    vit = torchvision.models.VisionTransformer(8, 4, 1, 2, 8, 8).eval()
+    vit = reveal(torchvision.models.VisionTransformer(8, 4, 1, 2, 8, 8)).eval()
     cases = (block(pre_norm, **linears, **norms), image(2, 5, 8)), (net(), image())
     for model, x in (*cases, (vit, image(2, 3, 8, 8))):
         with torch.set_grad_enabled(gradients and model is not vit):

@@ -8,7 +8,7 @@ import torchvision
 from intel_extension_for_pytorch.quantization import convert, prepare
 
 torch.manual_seed(0)
-model = torchvision.models.resnet50(zero_init_residual=True).eval()
+model = torchvision.models.resnet50().eval()
 data = torch.rand(2, 3, 32, 32)
 
 qconfig_mapping = ipex.quantization.default_static_qconfig_mapping
