@@ -91,6 +91,13 @@ def test_a_bad_value_spreads_exactly_as_in_stock(target, causal, poison, operand
     assert torch.equal(*results)
 
 
+@pytest.mark.parametrize(("queries", "keys"), [(3, 1), (3, 2), (15, 9), (40, 17)])
+def test_causal_queries_that_outnumber_the_keys_read_no_further(target, queries, keys):
+    q, (k, v) = torch.randn(1, 2, queries, 16), torch.randn(2, 1, 2, 50, 16)[..., :keys, :]
+    assert "intel_ext::attention" in ops_run(ours, q, k, v, is_causal=True)
+    assert_same(ours(q, k, v, is_causal=True), stock(q, k, v, is_causal=True))
+
+
 @pytest.mark.parametrize("scale", [0.0, -1.0])
 def test_a_causal_scale_that_is_not_positive_gives_what_stock_gives(scale):
     results = (

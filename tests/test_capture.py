@@ -139,8 +139,8 @@ def test_each_kind_of_call_gets_its_own_trace(no_grad):
     assert steps(optimized, x, x) == ["conv2d+relu+mul"]
 
 
-def helper(y, gain=3):
-    return F.relu(y) * gain * GAIN
+def helper(y, gain=3, *, shift=0):
+    return F.relu(y) * gain * GAIN + shift
 
 
 def unpacks_shape(self, x):
@@ -196,6 +196,8 @@ def reads_everything(self, x):
         lambda m, patch: patch.setitem(globals(), "GAIN", 9.0),
         lambda m, patch: patch.setitem(globals(), "helper", torch.sin),
         lambda m, patch: patch.setattr(helper, "__defaults__", (8,)),
+        lambda m, patch: patch.setattr(helper, "__kwdefaults__", {"shift": 8}),
+        lambda m, patch: patch.setitem(helper.__kwdefaults__, "shift", 8),
         lambda m, patch: patch.setattr(helper, "__code__", (lambda y, gain=3: -y).__code__),
         lambda m, patch: patch.setattr(F, "relu", torch.cos),
         lambda m, patch: patch.setattr(torch.Tensor, "__mul__", torch.Tensor.add),
@@ -219,6 +221,15 @@ def test_whatever_a_trace_read_may_change(no_grad, monkeypatch, change):
     change(optimized, monkeypatch)
     assert not torch.allclose(model(x), before)
     assert_same(optimized(x), model(x))
+
+
+def test_an_equal_number_of_another_type_is_a_change():
+    model = block(lambda s, x, counts: (s.a(x).relu(), counts * s.gain), gain=2)
+    inputs = image(), torch.arange(3)
+    optimized = check(model, *inputs)
+    assert steps(optimized, *inputs) == ["conv2d+relu"]
+    model.gain = optimized.gain = 2.0
+    assert_same(optimized(*inputs), model(*inputs))
 
 
 @pytest.mark.parametrize("early", [False, True])

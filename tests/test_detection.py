@@ -74,6 +74,17 @@ def test_boxes_that_are_far_away_vast_or_not_finite(ratio):
     assert pooled[1:].isnan().flatten(1).any(1).all() if ratio > 0 else not pooled[1:].any()
 
 
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+def test_a_nan_in_the_first_pixel_reaches_bins_beyond_the_image_as_in_torchvision(target, layout):
+    x = tensor([1, 3, 9, 9], layout)
+    x[0, 1, 0, 0] = torch.nan
+    inside, right, below = [0, 3, 3, 7, 7.0], [0, 3, 3, 20, 7], [0, 3, 3, 7, 20]
+    arguments = x, torch.tensor([inside, right, below]), 3, 1.0, 2
+    expected = theirs.roi_align(*arguments)
+    assert expected.isnan().flatten(1).any(1).tolist() == [False, True, True]
+    torch.testing.assert_close(ours.roi_align(*arguments), expected, equal_nan=True)
+
+
 def test_roi_align_passes_opcheck_and_gradcheck():
     x, rois = torch.randn(2, 3, 6, 7), torch.tensor([[1, 0.3, 1, 5.2, 4], [0, 2, 2, 9, 3.5]])
     for input in (x, x.contiguous(memory_format=torch.channels_last).requires_grad_()):
@@ -175,6 +186,17 @@ class Unlike(theirs.FrozenBatchNorm2d):
         return w * (x - m) / (v.sqrt() + 1e-5) + b
 
 
+class Interrupted(theirs.FrozenBatchNorm2d):
+    def forward(self, x):
+        w, b, m, v = (
+            t.view(1, -1, 1, 1)
+            for t in (self.weight, self.bias, self.running_mean, self.running_var)
+        )
+        centred = x - m
+        x.mul_(2)
+        return w * centred / (v + 1e-5).sqrt() + b
+
+
 def with_norm(kind, channels=8):
     norm = kind(channels)
     for buffer in norm.buffers():
@@ -207,6 +229,11 @@ def test_a_frozen_norm_broadcasts_and_promotes_as_written(no_grad):
     model = nn.Sequential(model.a, model.norm)
     with torch.autocast("cpu"):
         assert intel_ext.optimize(model)(image()).dtype == model(image()).dtype == torch.float32
+
+
+def test_a_frozen_norm_reads_its_input_before_a_write_to_it(no_grad):
+    model, x = with_norm(Interrupted), image()
+    assert_same(intel_ext.optimize(model)(x), model(x))
 
 
 def test_our_frozen_norm_loads_a_batch_norm():

@@ -45,6 +45,11 @@ FORMULAS = {
     "another power": (lambda y, w: rms_norm(y, w, 4), "aten::rsqrt", False),
     "another factor": (lambda y, w: gelu(y, 0.04), "aten::tanh", False),
     "a write between": (lambda y, w: rms_norm(y, w, 2, lambda x: x.mul_(2)), "aten::rsqrt", False),
+    "a write to its operand": (
+        lambda y, w: rms_norm(y, w, 2, lambda _: y.mul_(2)),
+        "aten::rsqrt",
+        False,
+    ),
     "a step with another reader": (shared_step, "aten::rsqrt", False),
     "a weight that broadcasts": (lambda y, w: rms_norm(y, w[:1]), "aten::rsqrt", False),
     "a weight that promotes": (lambda y, w: rms_norm(y, w.double()), "aten::rsqrt", False),
@@ -72,6 +77,6 @@ def test_a_formula_gives_stocks_answers_and_gradients(name):
             result = fast(x)
         assert_same(result, model(x))
     assert any(event.name == stock_op for event in profile.events()) != is_fused
-    if name != "a write between":
+    if not name.startswith("a write"):
         ours, stock = (torch.autograd.grad(m(x).sum(), m.layer.weight) for m in (fast, model))
         assert_same(ours, stock)

@@ -182,6 +182,16 @@ def test_a_residual_of_any_shape_dtype_and_layout(forward, residual):
     check(block(forward), image(), residual)
 
 
+def test_the_rank_of_a_sum_is_the_residuals_where_that_is_higher():
+    def forward(self, x, residual):
+        y = self.a(x) + residual
+        self.volumes._check_input_dim(y)
+        return F.relu(y)
+
+    model, inputs = block(forward, volumes=nn.BatchNorm3d(2)), (image(), image(3, 2, 8, 6, 5))
+    assert steps(check(model, *inputs)) == ["conv2d+add"]
+
+
 @pytest.mark.parametrize("tail", [nn.BatchNorm1d(8), nn.PReLU(8)])
 def test_a_tail_works_along_axis_one_of_a_3d_input(tail):
     nn.init.normal_(tail.weight)

@@ -129,6 +129,22 @@ def test_long_sums_over_pixels(target, threads, shape, kernel, stride, dtype):
     )
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_stride_and_a_dilation_along_one_axis(target, axis):
+    call = {"input": tensor([2, 5, 11, 12], "channels_last"), "weight": tensor([6, 5, 3, 3])}
+    steps = [1 + (axis == 0), 1 + (axis == 1)]
+    check("convolution", call | {"stride": steps, "dilation": steps, "padding": [1]})
+
+
+@pytest.mark.parametrize("name", FIXED)
+@pytest.mark.parametrize("op", ["linear", "convolution"])
+def test_a_norms_statistic_that_asks_for_a_gradient_is_refused_as_in_stock(op, name):
+    call = leaves(small_call(op, "silu", "norm"))
+    call[name].requires_grad_()
+    with pytest.raises(RuntimeError, match="not differentiable with respect to argument 'running_"):
+        FUNCTIONS[op][0](**call)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_large_linear_layers(target, dtype):
     call = {"input": tensor([259, 515]), "weight": tensor([523, 515], scale=0.05), "dtype": dtype}

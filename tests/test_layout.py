@@ -85,6 +85,13 @@ def test_results_are_not_views(layout, gradients):
         assert [y._base for y in model(image().to(memory_format=layout))] == [None, None]
 
 
+@pytest.mark.parametrize("last", [(True, False), (False, True)])
+def test_the_later_of_two_leading_residuals_decides_the_layout(last):
+    layouts = [torch.channels_last if is_last else torch.contiguous_format for is_last in last]
+    model = block(lambda s, x, before, after: after * (before + s.a(x)).relu())
+    check(model, image(), *(image().contiguous(memory_format=layout) for layout in layouts))
+
+
 def test_a_transposed_sequence_keeps_its_layout():
     def forward(self, x):
         x = x.transpose(1, 2)

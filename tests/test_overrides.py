@@ -115,7 +115,7 @@ def test_max_pooling(target, x, data):
         data.draw(st.lists(size(span), min_size=1, max_size=2))
         for span in ((1, 4), (1, 3), (0, 1), (1, 2))
     ]
-    x[0, 0, 0, 0] = data.draw(st.sampled_from([0, torch.nan, -torch.inf]))
+    x[torch.rand(x.shape) < 0.1] = data.draw(st.sampled_from([0, torch.nan, -torch.inf]))
     arguments = x, *pairs, data.draw(st.booleans())
     try:
         stock = torch.max_pool2d(*arguments)

@@ -170,6 +170,15 @@ def test_int8_layers_match_stock(target, threads, case, data, count):
     case(data, (31, 127))
 
 
+def test_each_piece_of_a_long_row_is_smoothed_by_its_own_factors(target):
+    inputs = 9000  # a row is rounded in pieces of at most 8192
+    call, weight = integer_weight([5, inputs], 31)
+    levels = torch.randint(-128, 128, (2, inputs))
+    smoothing = 2.0 ** torch.randint(-2, 3, (inputs,))
+    call.update(rounding="static", input_grid=torch.tensor([1 / 64, 128]), smoothing=smoothing)
+    check(call | {"input": near(levels) / 64 / smoothing}, levels / 64, weight, {}, {})
+
+
 # Without VNNI, oneDNN's products saturate unless there is headroom.
 @pytest.mark.parametrize("case", [static_linear, static_convolution, dynamic_linear])
 @settings(max_examples=25)

@@ -291,6 +291,16 @@ def test_hooks_fire_and_fusion_returns_when_they_go(no_grad, pair):
     assert len(calls) == len(list(optimized.modules()))
 
 
+@pytest.mark.parametrize("hook", ["register_full_backward_pre_hook", "register_full_backward_hook"])
+def test_a_backward_hook_alone_changes_the_gradients(pair, hook):
+    x, results = image().requires_grad_(), []
+    for contender in pair:
+        contender(x)
+        getattr(contender.stem[1], hook)(lambda module, gradients, *_: (gradients[0] * 3,))
+        results.append(torch.autograd.grad(contender(x).sum(), x))
+    assert_same(*results)
+
+
 def test_grad_cam(pair):
     x, maps = image(), []
     for contender in pair:
