@@ -331,7 +331,8 @@ def as_frozen_script(program):
     layout = ", channels_last=True" * ("channels_last=True" in program.source)
     call = f"    call(model, (2, C, 5, 4), gradients=False{layout})\n"
     classes = program.source.partition("def prepare(model):")[0]
-    classes = classes.replace("x.view(2, -1)", "x")  # stock's tracer crashes after an op's error
+    # `torch.jit.trace` crashes if an op's error is caught.
+    classes = re.sub("except( Exception| RuntimeError)?:", "except KeyError:", classes)
     to_layout = ".to(memory_format=torch.channels_last)" * bool(layout)
     source = (
         f"{classes}def prepare(model):\n    return model{to_layout}\n\ndef play(model):\n{call * 2}"
