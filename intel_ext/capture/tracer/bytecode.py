@@ -38,7 +38,7 @@ class Scan:
     # `x is y` asks nothing of x, so a stand-in that may be for None would answer wrongly.
     tested_arguments: set[str] = field(default_factory=set)
     tests_results: bool = False
-    tests_bools: bool = False
+    tests_constants: bool = False  # what may be computed, against a constant other than None
     compared_with: set[Path] = field(default_factory=set)  # what follows an `is`
     reads_classes: bool = False  # a constant gives its class away unasked, and not as a stand-in
     catches: bool = False
@@ -95,7 +95,9 @@ def _handlers(instructions: list[dis.Instruction]) -> list[list[dis.Instruction]
     return [handler for handler in handlers if handler[1].opname != "WITH_EXCEPT_START"]
 
 
-def _note_test(found: Scan, code: CodeType, instructions: list[dis.Instruction], end: int) -> None:
+def _note_test(
+    found: Scan, instructions: list[dis.Instruction], end: int, is_for_none: bool = True
+) -> None:
     """Of the value that ends at that instruction."""
     load, path = _path_ending_at(instructions, end)
     assigned = {i.argval for i in instructions if i.opname == "STORE_FAST"}
@@ -103,7 +105,10 @@ def _note_test(found: Scan, code: CodeType, instructions: list[dis.Instruction],
         instructions[end].opname in ("LOAD_ATTR", "LOAD_GLOBAL")
         and not instructions[end + 1].is_jump_target
     ):
-        return  # nothing that is computed can be stored there
+        # Nothing that is computed can be stored there.
+        found.tests_constants |= not is_for_none and instructions[end].argval == "dtype"
+        return
+    found.tests_constants |= not is_for_none
     if load == "LOAD_FAST" and path[0] not in assigned:
         found.tested_arguments.add(path[0])
     else:
@@ -123,15 +128,14 @@ def scan(code: CodeType) -> Scan:
             reasons = (reason for word, reason in _REASONS.items() if word in i.opname)
             raise Decline(next(reasons, f"uses Python's `{i.opname}`"))
         if i.opname.startswith("POP_JUMP") and i.opname.endswith("NONE"):
-            _note_test(found, code, instructions, index - 1)
+            _note_test(found, instructions, index - 1)
         elif i.opname == "IS_OP":
             load, path = _path_ending_at(instructions, index - 1)
             if load == "LOAD_GLOBAL" or (load == "LOAD_DEREF" and path[0] in code.co_freevars):
                 found.compared_with.add(path)
-            elif load != "LOAD_CONST" or len(path) > 1:
+            elif load != "LOAD_CONST" or len(path) > 1 or type(path[0]) in (int, float):
                 raise Decline("compares objects with `is`")
-            found.tests_bools |= path[0] is not None
-            _note_test(found, code, instructions, index - len(path) - 1)
+            _note_test(found, instructions, index - len(path) - 1, path[0] is None)
 
     handlers = _handlers(instructions)
     found.catches = bool(handlers)
@@ -146,7 +150,7 @@ def scan(code: CodeType) -> Scan:
         found.runs_later = True
         found.compared_with |= inner.compared_with
         found.reads_classes |= inner.reads_classes
-        found.tests_bools |= inner.tests_bools
+        found.tests_constants |= inner.tests_constants
         found.tests_results |= inner.tests_results or bool(inner.tested_arguments)
     return found
 
@@ -160,6 +164,8 @@ def global_paths(code: CodeType) -> set[Path]:
 
 @functools.lru_cache(maxsize=1024)
 def _unpackings(code: CodeType) -> dict[int, int]:
+    if not {"map", "filter", "chain"}.isdisjoint(code.co_names):
+        return {}  # while one of these is unpacked, it may loop over another value
     return {i.offset: i.argval for i in _instructions(code) if i.opname == "UNPACK_SEQUENCE"}
 
 

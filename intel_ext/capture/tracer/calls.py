@@ -19,7 +19,16 @@ from ..guards import Guard
 from . import attributes, bytecode, library, stock
 from .decline import Decline, Raised, declining, name_of
 from .objects import InstanceStandIn, StandIn, fields, real_of
-from .recording import Computed, Recording, TracedGlobals, computed_of, is_constant, is_value
+from .recording import (
+    Computed,
+    Mark,
+    Recording,
+    TracedGlobals,
+    Value,
+    computed_of,
+    is_constant,
+    is_value,
+)
 from .values import Unknown, may_be_none
 from .world import World
 
@@ -43,6 +52,20 @@ def _may_be_none(value: Any) -> bool:
     return is_value(value) and "may_be_none" in computed_of(value).node.meta
 
 
+def _is_opaque(value: Any) -> bool:
+    """As an iterator or a closure is, which may hold any stand-in."""
+    cls = type(value)
+    return not (
+        cls in (tuple, list, dict) or issubclass(cls, StandIn | Value) or is_constant(value)
+    )
+
+
+def _make_error(cls: type[Exception], /, *message: Any) -> Exception:
+    if not is_constant(message):
+        raise Raised(f"makes a {cls.__name__} of something other than constants")
+    return cls(*message)
+
+
 def _check_compared(scan: bytecode.Scan, read: Callable[[str], Any]) -> None:
     """What follows an `is` must be something that no other stand-in may be for."""
     for first, *rest in scan.compared_with:
@@ -62,7 +85,7 @@ class Caller:
         self._recording, self._root = recording, root
         self.world = World(recording, root, self._stand_in_for)
         self._has_own_settings = has_own_settings
-        self._tests_results_later = False  # in a generator or a closure of the innermost module
+        self._run_later: list[bytecode.Scan] = []  # the innermost module's generators and closures
 
     def _stand_in_for(self, value: Any) -> Any:
         world, cls = self.world, type(value)
@@ -92,7 +115,7 @@ class Caller:
         if issubclass(cls, enum.EnumMeta):
             return StandIn(value, lambda name: world.wrap(getattr(value, name), name))
         if cls is type and issubclass(value, Exception) and value.__module__ == "builtins":
-            return StandIn(value, call=lambda *message: value())
+            return StandIn(value, call=functools.partial(_make_error, value))
         if cls in (type, abc.ABCMeta) and value.__module__ != "builtins":
             return StandIn(value, functools.partial(attributes.from_class, world, value))
         return StandIn(value)
@@ -131,7 +154,7 @@ class Caller:
         if (unwrap := library.UNWRAPPERS.get(code)) and (equal := unwrap(function, args, kwargs)):
             return self._call_function(equal[0], *equal[1], **kwargs)
         scan = bytecode.scan(code)
-        if scan.tests_bools and recording.is_jit_trace:
+        if scan.tests_constants and recording.is_jit_trace:
             raise Decline("compares objects with `is`")
 
         scope = TracedGlobals(
@@ -153,8 +176,14 @@ class Caller:
         named = dict(zip(code.co_varnames[: code.co_argcount], args, strict=False)) | kwargs
         if any(_may_be_none(named.get(name)) for name in scan.tested_arguments):
             raise Decline("tests whether the result of an untraced child is None")
-        self._tests_results_later |= scan.tests_results and scan.runs_later
-        is_given_none = scan.tests_results and any(map(_may_be_none, _leaves((args, kwargs))))
+        if (
+            scan.tests_results
+            and recording.state.may_be_none
+            and any(_may_be_none(leaf) or _is_opaque(leaf) for leaf in _leaves((args, kwargs)))
+        ):
+            raise Decline("tests whether the result of an untraced child is None")
+        if scan.runs_later:
+            self._run_later.append(scan)
         before = recording.mark()
         try:
             return guarded(*args, **kwargs)
@@ -162,17 +191,22 @@ class Caller:
             # The graph has no handlers, so they must have had nothing of it to catch.
             if scan.catches and recording.graph._root.prev is not before.last:
                 raise Decline("uses `try`")
-            if is_given_none or (
-                scan.tests_results and recording.state.may_be_none > before.state.may_be_none
-            ):
-                raise Decline("tests whether the result of an untraced child is None")
+            self._check_tests(scan, before)
+
+    def _check_tests(self, scan: bytecode.Scan, before: Mark) -> None:
+        """That no `is` in this code can have met a stand-in that may be for a constant."""
+        state = self._recording.state
+        if scan.tests_constants and state.has_hidden_constants:
+            raise Decline("compares objects with `is`")
+        if scan.tests_results and state.may_be_none > before.state.may_be_none:
+            raise Decline("tests whether the result of an untraced child is None")
 
     # Modules
 
     def inline(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Traces its `forward`. If that declines, only some guards are left of the attempt."""
         recording, world = self._recording, self.world
-        before, copies, outer = recording.mark(), world.count_copies(), self._tests_results_later
+        before, copies, outer = recording.mark(), world.count_copies(), self._run_later
         containers = [
             (c, c.copy())
             for a in (*args, *kwargs.values())
@@ -183,21 +217,19 @@ class Caller:
         def undo() -> None:
             recording.roll_back(before)
             world.forget_copies(copies)
-            self._tests_results_later = outer
             for container, contents in containers:
                 container.clear()
                 (container.extend if type(container) is list else container.update)(contents)
 
         def attempt() -> Any:
             undo()
-            self._tests_results_later = False
+            self._run_later = []
             result = attributes.read_attribute(world, module, "forward")(*args, **kwargs)
             world.check_copies(copies, _leaves(result))
             if recording.state.unexplained_texts > before.state.unexplained_texts:
                 raise Decline("makes text from a computed value")
-            if self._tests_results_later and recording.state.may_be_none > before.state.may_be_none:
-                raise Decline("tests whether the result of an untraced child is None")
-            self._tests_results_later = outer
+            for scan in self._run_later:
+                self._check_tests(scan, before)
             return result
 
         self._check_has_no_hooks(module)
@@ -214,6 +246,7 @@ class Caller:
             raise
         finally:
             recording.modules.pop()
+            self._run_later = outer
 
     def _check_has_no_hooks(self, module: nn.Module) -> None:
         state = vars(module)

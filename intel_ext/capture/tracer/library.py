@@ -26,24 +26,9 @@ from .world import World
 # These are given to traced code as they are. They have no effects, and learn of a stand-in only by
 # its methods. No stand-in raises one of these errors unless the real object would.
 _AS_THEY_ARE = (
-    *(
-        all,
-        any,
-        bool,
-        dict,
-        enumerate,
-        getattr,
-        iter,
-        list,
-        map,
-        filter,
-        next,
-        range,
-        reversed,
-        set,
-    ),
+    *(all, any, bool, dict, enumerate, iter, list, map, filter, next, range, reversed, set),
     *(slice, sorted, str, sum, tuple, zip, itertools.chain, itertools.islice, itertools.repeat),
-    *(torch.device, torch.finfo, torch.iinfo, torch.promote_types, KeyError, AttributeError),
+    *(torch.device, torch.iinfo, torch.promote_types, KeyError, AttributeError),
 )
 # These run too, unless an argument is a computed value: then they are recorded.
 _ARITHMETIC = (
@@ -153,6 +138,12 @@ def _type(world: World, value: Any) -> Any:
     return world.wrap(cls, "type")
 
 
+def _getattr(world: World, value: Any, name: str, *default: Any) -> Any:
+    if default and type(value) is values.Unknown:
+        raise Decline("asks what a computed value is")
+    return _type(world, value) if name == "__class__" else getattr(value, name, *default)
+
+
 def _hasattr(world: World, value: Any, name: str) -> bool:
     if type(value) in (Tensor, Size, Shape, Tensors) and type(name) is str:
         question = functools.partial(_has, name)
@@ -186,7 +177,9 @@ def _signature(world: World, stand_in: Any) -> StandIn:
 
 
 def _assert(world: World, condition: object, message: object) -> None:
-    world.recording.state.unexplained_texts -= str(message).count(values.PLACEHOLDER_TEXT)
+    held = sys._getframe(2).f_locals.values()  # past the stand-in's `__call__`
+    if not any(type(text) is str and values.PLACEHOLDER_TEXT in text for text in held):
+        world.recording.state.unexplained_texts -= str(message).count(values.PLACEHOLDER_TEXT)
     if not condition:
         raise AssertionError
 
@@ -200,6 +193,11 @@ def _rank_check(check: Callable[..., None]) -> Callable[..., None]:
     return record
 
 
+def _finfo(world: World, *args: Any, **kwargs: Any) -> torch.finfo:
+    world.recording.reads_kinds |= not (args or kwargs)  # they include the default dtype
+    return torch.finfo(*args, **kwargs)
+
+
 def _no(world: World, *args: object) -> bool:
     return False
 
@@ -207,6 +205,7 @@ def _no(world: World, *args: object) -> bool:
 _MODELS: dict[Any, Callable[..., Any]] = {
     builtins.len: _len,
     builtins.isinstance: _isinstance,
+    builtins.getattr: _getattr,
     builtins.hasattr: _hasattr,
     builtins.super: _super,
     builtins.type: _type,
@@ -214,6 +213,7 @@ _MODELS: dict[Any, Callable[..., Any]] = {
     inspect.signature: _signature,
     torch.is_tensor: lambda world, value: _isinstance(world, value, torch.Tensor),
     torch._assert: _assert,
+    torch.finfo: _finfo,
     torch.jit.is_scripting: _no,  # type: ignore[attr-defined]
     torch.compiler.is_compiling: _no,
     torch.compiler.is_exporting: _no,

@@ -75,7 +75,7 @@ class InstanceStandIn(StandIn):
     __slots__ = ()
 
     def __eq__(self, other: object) -> bool:
-        if any(_has_own(x, "__eq__") for x in (self, other) if _is(x)):
+        if any(_has_own(x, name) for x in (self, other) if _is(x) for name in ("__eq__", "__ne__")):
             raise Decline(f"compares {name_of(real_of(self))}")
         return real_of(self) is real_of(other)
 
@@ -86,6 +86,11 @@ class InstanceStandIn(StandIn):
 
     def __iter__(self) -> Any:
         return iter(_special(self, "__iter__")())
+
+    def __reversed__(self) -> Any:
+        if hasattr(type(real_of(self)), "__reversed__"):
+            return _special(self, "__reversed__")()
+        return (self[index] for index in reversed(range(len(self))))
 
     def __len__(self) -> Any:
         return _special(self, "__len__")()

@@ -27,7 +27,7 @@ from torch.fx import Graph, Node
 
 from ... import _C
 from ...fusion.vocabulary import Kind, check, describe
-from ..effects import Effects, effects_of
+from ..effects import Effects, effects_of, is_native_op
 from ..guards import Guard
 from .decline import Decline
 from .examples import MISSING, Example, Examples
@@ -41,14 +41,20 @@ _MOST_CHECKS = 4096
 _MOST_ASSUMPTIONS = 256
 
 # The rank of these ops' results follows sizes.
-_SQUEEZE = {"squeeze", "cov", "corrcoef"}
-# These take a size or a list, and give the same kind whatever its value or length is.
+_SQUEEZE = {"squeeze", "squeeze_copy", "cov", "corrcoef"}
+# These take sizes or a list, and give the same kind whatever the sizes or the list's length are.
 _TAKE_SIZES = set(
     """
-    add sub mul div truediv floordiv mod neg iadd isub imul itruediv ifloordiv sqrt ceil floor int
-    float getitem setitem unpack view reshape expand repeat narrow split chunk roll pad
-    interpolate cat stack zeros ones empty full arange new_zeros new_ones new_empty new_full
-    layer_norm adaptive_avg_pool2d scaled_dot_product_attention batch_norm
+    int float ceil floor sqrt getitem setitem unpack view reshape unflatten expand broadcast_to
+    repeat tile narrow split chunk roll pad unfold fold topk interpolate cat stack zeros ones empty
+    new_zeros new_ones new_empty new_full linspace layer_norm batch_norm conv1d conv2d conv3d
+    avg_pool2d max_pool2d adaptive_avg_pool2d adaptive_max_pool2d scaled_dot_product_attention
+    """.split()  # noqa: SIM905
+)
+# For these it matters whether a number is an int or a float, but not what its value is.
+_TAKE_NUMBERS = set(
+    """
+    add sub mul div truediv floordiv mod neg iadd isub imul itruediv ifloordiv full arange
     """.split()  # noqa: SIM905
 )
 
@@ -75,8 +81,22 @@ class Computed:
     example: Example | None  # None after an untraced call, and after most random draws
     gives_tensor: bool = False  # for certain
     is_outside: bool = False  # it may share memory with an input or one of the model's tensors
+    is_number: bool = False
     has_fixed_kind: bool = True
     rank: int | None = None  # of a tensor, or a shape's length, where that needs no example
+
+
+def _has_fixed_kind(node: Node, name: str, operands: list[Computed]) -> bool:
+    """Whether the kind of its result follows from those of the block's inputs and weights."""
+    is_factory = is_native_op(node.target) and not any(o.gives_tensor for o in operands)
+    if is_factory and node.kwargs.get("device") is None and torch._C._len_torch_function_stack():
+        return False  # a default device may be set
+    if name in _TAKE_SIZES:
+        return all(operand.has_fixed_kind or operand.is_number for operand in operands)
+    return name not in _SQUEEZE and all(
+        operand.has_fixed_kind and (operand.gives_tensor or name in _TAKE_NUMBERS)
+        for operand in operands
+    )
 
 
 class Value:
@@ -141,6 +161,7 @@ class State:
     checks: int = 0
     untraced_calls: int = 0
     may_be_none: int = 0  # how many stand-ins were made for what may be None
+    has_hidden_constants: bool = False  # whether one was made for what may be a bool or a dtype
     unexplained_texts: int = 0  # values formatted, other than for an assertion's message
 
 
@@ -173,6 +194,7 @@ class Recording:
 
     def roll_back(self, mark: Mark) -> None:
         while self.graph._root.prev is not mark.last:
+            self.graph._root.prev.meta.clear()  # or it keeps a weight until it is collected
             self.graph.erase_node(self.graph._root.prev)
         self.guards[mark.guards :] = [g for g in self.guards[mark.guards :] if g.structural]
         self.state = dataclasses.replace(mark.state)
@@ -204,15 +226,13 @@ class Recording:
         if all(operand.example for operand in operands):
             example = self._example(node, (tuple(args), kwargs), operands, is_irreversible)
         sources = [written] if written else [] if effects.is_fresh else operands
-        takes_only_tensors = all(operand.gives_tensor for operand in operands)
-        keeps_kinds = name in _TAKE_SIZES or (takes_only_tensors and name not in _SQUEEZE)
         return Computed(
             self,
             node,
             example,
             effects.gives_tensor,
             is_outside=any(source.is_outside for source in sources),
-            has_fixed_kind=keeps_kinds and all(operand.has_fixed_kind for operand in operands),
+            has_fixed_kind=_has_fixed_kind(node, name, operands),
         )
 
     def _example(

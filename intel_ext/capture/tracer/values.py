@@ -89,7 +89,9 @@ class Tensor(_Computed):
         return bool(_recording(self).ask(self, bool, (False, True)))
 
     def __getitem__(self, index: object) -> Any:
-        return _operate("getitem", self, index)
+        item = _operate("getitem", self, index)
+        computed_of(item).has_fixed_kind &= type(index) is not Tensors  # each takes an axis
+        return item
 
     def __setitem__(self, index: object, value: object) -> None:
         _operate("setitem", self, index, value)
@@ -100,6 +102,10 @@ class Size(_Computed):
 
     __slots__ = ()
     noun = "a size"
+
+    def __init__(self, computed: Computed) -> None:
+        Value.__init__(self, computed)
+        computed.is_number = True
 
     def __bool__(self) -> bool:  # type: ignore[override]
         is_rare = computed_of(self).node.target in (
@@ -158,9 +164,10 @@ class Tensors(_Computed):
         return length
 
     def __getitem__(self, index: object) -> Any:
-        return _record_as(
-            Tensors if type(index) is slice else Tensor, operator.getitem, self, index
-        )
+        cls = Tensors if type(index) is slice else Tensor
+        item = _record_as(cls, operator.getitem, self, index)
+        computed_of(item).has_fixed_kind &= not is_value(index)  # they may be of several kinds
+        return item
 
 
 class Unknown(_Computed):
@@ -171,6 +178,7 @@ class Unknown(_Computed):
 
     def __getattribute__(self, name: str) -> Any:
         if name in ("shape", "ndim", "dtype", "device", *_TENSOR_ATTRIBUTES):
+            _note_hidden(_recording(self), name)
             return _record_as(Unknown, getattr, self, name)
         return _method_of(self, name)
 
@@ -224,9 +232,23 @@ def may_be_none(value: Unknown) -> Unknown:
     return value
 
 
+def _note_hidden(recording: Recording, name: str) -> None:
+    """Of an attribute or a call whose result gets a stand-in: `is` would miss a bool or a dtype."""
+    is_constant = name in ("dtype", "result_type", "item", "equal", "allclose")
+    recording.state.has_hidden_constants |= is_constant or name.startswith(("is_", "has_"))
+
+
 def ask_kind(tensor: Value, question: Callable[[Any], Any], attribute: str | None = None) -> Any:
     """Without an example, a dtype or a device may still be passed on."""
-    if attribute in ("dtype", "device") and computed_of(tensor).example is None:
+    computed = computed_of(tensor)
+    if attribute == "ndim" and computed.rank is not None:
+        return computed.rank
+    if attribute == "ndim" and not computed.has_fixed_kind:
+        # A check on the tensor itself would keep the steps that read it out of its layer's group.
+        rank = _record_as(Size, getattr, tensor, attribute)
+        return computed.recording.ask(rank, int, _RANKS)
+    if attribute in ("dtype", "device") and computed.example is None:
+        _note_hidden(computed.recording, attribute)
         return _record_as(Unknown, getattr, tensor, attribute)
     guesses = list(dict.fromkeys(map(question, _ASSUMED)))
     return _recording(tensor).ask(tensor, question, guesses, of_kind=True)
@@ -243,15 +265,16 @@ def call_method(value: Value, name: str, /, *args: Any, **kwargs: Any) -> Any:
     stock.guard_method(recording, name)
     if type(value) is Unknown:
         # It may be no tensor, so nothing is known of the call. Nothing before it can be taken back.
+        _note_hidden(recording, name)
         result = Unknown(recording.record(name, (value, *args), kwargs, Effects()))
         return may_be_none(result) if name in ("sort", "copy", "get") else result
     if name in _KIND_METHODS and not args and not kwargs:
-        if name in ("dim", "ndimension") and (rank := computed_of(value).rank) is not None:
-            return rank
-        return ask_kind(value, operator.methodcaller(name))
+        is_rank = name in ("dim", "ndimension")
+        return ask_kind(value, operator.methodcaller(name), "ndim" if is_rank else None)
     if name in ("size", "stride") and not args and not kwargs:
         return _record_as(Shape, name, value, rank=computed_of(value).rank)
     if name in ("size", "stride", "numel", "item"):
+        _note_hidden(recording, name)
         return Size(recording.record(name, (value, *args), kwargs))
     if name == "is_contiguous":
         return _truth(recording.record(name, (value, *args), kwargs))
@@ -263,12 +286,13 @@ def call_op(recording: Recording, op: Any, /, *args: Any, **kwargs: Any) -> Any:
     computed = recording.record(op, args, kwargs)
     if computed.gives_tensor:
         return Tensor(computed)
-    example = recording.example_of(computed)
+    example, name = recording.example_of(computed), getattr(op, "__name__", op)
     if example is MISSING:
+        _note_hidden(recording, name)
         return Unknown(computed)
     items = example if isinstance(example, tuple | list) else [example]
     if not all(type(item) in (torch.Tensor, nn.Parameter) for item in items):
-        raise Decline(f"calls `{getattr(op, '__name__', op)}`, which gives no tensor")
+        raise Decline(f"calls `{name}`, which gives no tensor")
     computed.gives_tensor = items is not example
     return Tensor(computed) if computed.gives_tensor else Tensors(computed)
 

@@ -1,11 +1,12 @@
 """Hands traced code the data that it reads, each under a guard."""
 
 import functools
+import itertools
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from types import CellType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -25,6 +26,13 @@ def _contents(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
+class _Copy(NamedTuple):
+    real: Any  # held, so that its id stays its own
+    copy: Any
+    items: list[Any]  # as they were at first
+    name: str
+
+
 class World:
     """`stand_in_for` makes the stand-in of a function, a class or an object, or returns None."""
 
@@ -36,7 +44,7 @@ class World:
         self._root = root
         self._stand_in_for = stand_in_for
         self._stand_ins: dict[int, tuple[Any, Any]] = {}  # one for each object, so that `is` works
-        self._copies: list[tuple[Any, list[Any], str]] = []
+        self._copies: dict[int, _Copy] = {}  # one for each too, so that a write shows in each read
 
     def wrap(self, value: Any, name: str) -> Any:
         """`value` as traced code may see it. Its own identity must be guarded already."""
@@ -93,6 +101,8 @@ class World:
     # Lists, dicts and cells are handed out as copies, so a write shows afterwards.
 
     def _copy(self, container: Any, name: str) -> Any:
+        if id(container) in self._copies:
+            return self._copies[id(container)].copy
         self.recording.guard(Guard("items", container, None, tuple(container), name == "_modules"))
         if isinstance(container, list):
             copy: Any = [self.wrap(item, name) for item in container]
@@ -100,25 +110,27 @@ class World:
             copy = type(container)((key, self.read_entry(container, key)) for key in container)
         else:
             raise Decline(f"reads `{name}`, whose keys are not constants")
-        self._copies.append((copy, _contents(copy), name))
+        self._copies[id(container)] = _Copy(container, copy, _contents(copy), name)
         return copy
 
-    def copy_cell(self, cell: CellType, name: str) -> CellType:
-        self.recording.guard(Guard("items", cell, None, (cell.cell_contents,)))
-        copy = CellType(self.wrap(cell.cell_contents, name))
-        self._copies.append((copy, _contents(copy), name))
-        return copy
+    def copy_cell(self, cell: CellType, name: str) -> Any:
+        if id(cell) not in self._copies:
+            self.recording.guard(Guard("items", cell, None, (cell.cell_contents,)))
+            copy = CellType(self.wrap(cell.cell_contents, name))
+            self._copies[id(cell)] = _Copy(cell, copy, _contents(copy), name)
+        return self._copies[id(cell)].copy
 
     def count_copies(self) -> int:
         return len(self._copies)
 
     def forget_copies(self, first: int) -> None:
-        del self._copies[first:]
+        while len(self._copies) > first:
+            self._copies.popitem()
 
     def check_copies(self, first: int, escaping: list[Any]) -> None:
         """Those since the `first`, when a module returns these objects."""
         returned = set(map(id, escaping))
-        for copy, items, name in self._copies[first:]:
+        for _, copy, items, name in itertools.islice(self._copies.values(), first, None):
             now = _contents(copy)
             if len(now) != len(items) or any(a is not b for a, b in zip(now, items, strict=True)):
                 raise Decline("stores state in a list, dict or closure")
