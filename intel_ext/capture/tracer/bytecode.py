@@ -131,9 +131,10 @@ def scan(code: CodeType) -> Scan:
             _note_test(found, instructions, index - 1)
         elif i.opname == "IS_OP":
             load, path = _path_ending_at(instructions, index - 1)
+            other = instructions[index - 1].argval
             if load == "LOAD_GLOBAL" or (load == "LOAD_DEREF" and path[0] in code.co_freevars):
                 found.compared_with.add(path)
-            elif load != "LOAD_CONST" or len(path) > 1 or type(path[0]) in (int, float):
+            elif load != "LOAD_CONST" or len(path) > 1 or type(other) in (int, float):
                 raise Decline("compares objects with `is`")
             _note_test(found, instructions, index - len(path) - 1, path[0] is None)
 
