@@ -9,7 +9,7 @@ from types import CodeType, FrameType
 
 from .decline import Decline
 
-_TESTED_VERSIONS = ((3, 10), (3, 11), (3, 12), (3, 13))
+_TESTED_VERSIONS = ((3, 10), (3, 11), (3, 12), (3, 13), (3, 14))
 
 # Each of these asks its operands, and so reaches a stand-in's methods, or touches only the frame.
 # `with` is among them, since no stand-in can be entered. The tests for None and `is` ask nothing,
@@ -19,11 +19,11 @@ _ALLOWED = tuple(
     BEFORE_WITH BINARY_ BUILD_ CALL CHECK_EXC_MATCH CLEANUP_THROW COMPARE_OP CONTAINS_OP
     CONVERT_VALUE COPY DELETE_ATTR DELETE_FAST DELETE_SUBSCR DICT_ DUP_TOP END_FOR END_SEND
     FORMAT_ FOR_ITER GEN_START GET_ITER GET_YIELD_FROM_ITER IMPORT_FROM IMPORT_NAME INPLACE_ IS_OP
-    JUMP_ KW_NAMES LIST_ LOAD_ASSERTION_ERROR LOAD_ATTR LOAD_CLOSURE LOAD_CONST LOAD_DEREF
-    LOAD_FAST LOAD_GLOBAL LOAD_METHOD LOAD_SUPER_ATTR MAKE_CELL MAKE_FUNCTION MAP_ADD NOP POP_
-    PRECALL PUSH_ RAISE_VARARGS RERAISE RESUME RETURN_ ROT_ SEND SETUP_FINALLY SETUP_WITH SET_
-    STORE_ATTR STORE_DEREF STORE_FAST STORE_SLICE STORE_SUBSCR SWAP TO_BOOL UNARY_ UNPACK_
-    WITH_EXCEPT_START YIELD_
+    JUMP_ KW_NAMES LIST_ LOAD_ASSERTION_ERROR LOAD_ATTR LOAD_CLOSURE LOAD_COMMON_CONSTANT
+    LOAD_CONST LOAD_DEREF LOAD_FAST LOAD_GLOBAL LOAD_METHOD LOAD_SMALL_INT LOAD_SPECIAL
+    LOAD_SUPER_ATTR MAKE_CELL MAKE_FUNCTION MAP_ADD NOP POP_ PRECALL PUSH_ RAISE_VARARGS RERAISE
+    RESUME RETURN_ ROT_ SEND SETUP_FINALLY SETUP_WITH SET_ STORE_ATTR STORE_DEREF STORE_FAST
+    STORE_SLICE STORE_SUBSCR SWAP TO_BOOL UNARY_ UNPACK_ WITH_EXCEPT_START YIELD_
     """.split()  # noqa: SIM905
 )
 _REASONS = {"GLOBAL": "writes a global", "MATCH_": "uses `match`", "GET_LEN": "uses `match`"}
@@ -47,23 +47,24 @@ class Scan:
 
 @functools.lru_cache(maxsize=1024)
 def _instructions(code: CodeType) -> list[dis.Instruction]:
-    """With each pair that Python 3.13 joins taken apart again."""
+    """In one spelling for all versions, with each pair that the later ones join taken apart."""
     found, is_target = [], False
     for i in dis.get_instructions(code):
         is_target = is_target or i.is_jump_target
-        if i.opname == "EXTENDED_ARG":
+        if i.opname in ("EXTENDED_ARG", "NOT_TAKEN"):
             continue
         if is_target and not i.is_jump_target:
             found.append(i._replace(opname="NOP"))  # so that no operand is read across the jump
         is_target = False
-        if i.opname.count("_FAST") == 2:
-            first, _, second = i.opname.partition("_FAST_")
+        name = i.opname.replace("_BORROW", "")
+        if name.count("_FAST") == 2:
+            first, _, second = name.partition("_FAST_")
             found += (
                 i._replace(opname=first + "_FAST", argval=i.argval[0]),
                 i._replace(opname=second, argval=i.argval[1]),
             )
         else:
-            found.append(i)
+            found.append(i._replace(opname=name))
     return found
 
 
@@ -129,7 +130,8 @@ def scan(code: CodeType) -> Scan:
             raise Decline(next(reasons, f"uses Python's `{i.opname}`"))
         if i.opname.startswith("POP_JUMP") and i.opname.endswith("NONE"):
             _note_test(found, instructions, index - 1)
-        elif i.opname == "IS_OP":
+        # Python 3.14 asks by itself whether `all` and its kin are the builtins, and they are.
+        elif i.opname == "IS_OP" and instructions[index - 1].opname != "LOAD_COMMON_CONSTANT":
             load, path = _path_ending_at(instructions, index - 1)
             other = instructions[index - 1].argval
             if load == "LOAD_GLOBAL" or (load == "LOAD_DEREF" and path[0] in code.co_freevars):
