@@ -30,6 +30,7 @@ from . import _C
 
 _ATOMS = {type(None), bool, int, float, complex, str, bytes}
 _SEQUENCES = (list, tuple, set, frozenset, deque)
+_CODE = (type, ModuleType, FunctionType, torch.ScriptMethod, torch.jit.ScriptFunction)
 
 
 def hook_tables(owner: object) -> dict[str, dict[Any, Any]]:
@@ -65,7 +66,7 @@ def _is_closed(cls: type) -> bool:
     home = str(cls.__module__)
     if issubclass(cls, nn.Module | SimpleNamespace) or home in ("argparse", "collections"):
         return False
-    if issubclass(cls, type | ModuleType | FunctionType) or home.startswith("intel_ext.capture"):
+    if issubclass(cls, _CODE) or home.startswith("intel_ext.capture"):
         return True
     if home.partition(".")[0] in sys.stdlib_module_names:
         # A class that `exec` or `make_dataclass` made only claims to be from there.

@@ -1,6 +1,7 @@
 """TorchScript modules, which the C++ pass in csrc/jit fuses."""
 
 import copy
+import inspect
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -38,12 +39,16 @@ def outermost(model: nn.Module) -> Iterator[Any]:
 
 
 def _methods(script: Any, compiled: Any) -> dict[str, Any]:
-    """Those of `compiled` that `script` holds in its `__dict__`, with their docstrings."""
+    """Those of `compiled` that `script` holds in its `__dict__`, documented as those are."""
     methods = {}
     for name, held in vars(script).items():
         if isinstance(held, torch.ScriptMethod) and compiled._has_method(name):
             methods[name] = compiled._get_method(name)
-            vars(methods[name]).update(vars(held))
+            notes = vars(methods[name])
+            notes.update(vars(held))
+            # It is bound to the model that was scripted, whose weights a copy must not keep alive.
+            if "__wrapped__" in notes:
+                notes["__signature__"] = inspect.signature(notes.pop("__wrapped__"))
     return methods
 
 

@@ -1,7 +1,9 @@
 """A script module stays the same model through `optimize` and `restore`."""
 
 import copy
+import gc
 import inspect
+import weakref
 
 import pytest
 import torch
@@ -191,3 +193,13 @@ def test_an_optimized_script_can_be_frozen_or_go_into_another():
     for outer in (torch.jit.freeze(script), torch.jit.script(parent), torch.jit.trace(parent, X)):
         assert_same(reloaded(outer)(X), expected)
         assert runs_our_kernels(outer, X)
+
+
+def test_a_copy_does_not_keep_the_model_that_was_scripted_alive():
+    model = stack()
+    weight = weakref.ref(model.heads["main"].weight)
+    optimized = intel_ext.optimize(torch.jit.script(model))
+    del model
+    gc.collect()
+    assert weight() is None
+    assert optimized.heads["main"].weight.shape == (8, 8)
