@@ -417,3 +417,18 @@ def test_batch_norm_names_a_bad_argument(changes, message):
     call = {"input": torch.randn(3, 4), "running_mean": None, "running_var": None, "training": True}
     with pytest.raises((RuntimeError, ValueError), match=message):
         ops.batch_norm(**call | changes)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("batch", [(), (1,), (1, 1), (3,)])
+def test_a_transposed_inputs_gradient_has_stocks_strides(batch, bias):
+    """Stock's batch norm misreads a row-major one that is viewed as a single image."""
+    torch.manual_seed(0)
+    stock = nn.Sequential(nn.Linear(4, 5, bias=bias), nn.ReLU())
+    optimized = intel_ext.optimize(stock)
+    image = torch.randn(*batch, 4, 28, requires_grad=True)
+    x = image.transpose(-1, -2)
+    assert any("linear" in op and "intel_ext" in op for op in ops_run(lambda: optimized(x)))
+    ours, theirs = (torch.autograd.grad(m(x).square().sum(), image)[0] for m in (optimized, stock))
+    assert_same(ours, theirs)
+    assert ours.is_contiguous() == theirs.is_contiguous()

@@ -16,6 +16,7 @@ struct LayerCall {
   Layer layer;
   std::optional<Geometry> geometry;
   ConvolutionShape shape;
+  bool column_major_input = false;  // of a linear layer, as its caller gave it
 };
 
 struct LayerState : NodeState {
@@ -25,7 +26,7 @@ struct LayerState : NodeState {
   int64_t groups;
   at::DimVector input_sizes, weight_sizes;
   bool input_is_channels_first, before_is_channels_first;
-  bool channels_last_weight, column_major_weight;
+  bool channels_last_weight, column_major_weight, column_major_input;
   Policy policy;
   bool on_kernels;
 };
@@ -42,7 +43,7 @@ struct FusedLayer : torch::autograd::Function<FusedLayer> {
     const NodeScope scope;
     const at::AutoDispatchBelowADInplaceOrView below;
     keep_gradients_undefined(context);
-    const auto& [layer, geometry, shape] = *call;
+    const auto& [layer, geometry, shape, column_major_input] = *call;
     at::Tensor out = geometry ? convolution_cpu(layer, *geometry) : linear_cpu(layer);
 
     LayerState& s = NodeState::make<LayerState>(context, {true, true, given(bias), given(before)});
@@ -54,6 +55,7 @@ struct FusedLayer : torch::autograd::Function<FusedLayer> {
     s.weight_sizes = weight.sizes();
     s.channels_last_weight = weight_is_channels_last(weight);
     s.column_major_weight = !geometry && !weight.is_contiguous() && weight.t().is_contiguous();
+    s.column_major_input = column_major_input;
     s.input_is_channels_first =
         geometry && !looks_channels_last(weight) && !looks_channels_last(input);
     s.before_is_channels_first = geometry && before && before->is_contiguous();
@@ -120,7 +122,13 @@ struct FusedLayer : torch::autograd::Function<FusedLayer> {
                              first_order && s.on_kernels};
     const LayerGradients found =
         s.shape ? convolution_gradients(b, *s.shape, s.transposed, s.groups) : linear_gradients(b);
-    if (wants(kInput)) results[kInput] = laid_out(found.input, s.input_is_channels_first);
+    if (wants(kInput)) {
+      // Other strides than stock's are no mere matter of speed: once viewed as a batch of one
+      // image, a row-major gradient has strides that stock's batch norm misreads.
+      results[kInput] = s.column_major_input
+                            ? found.input.movedim(-1, 0).contiguous().movedim(0, -1)
+                            : laid_out(found.input, s.input_is_channels_first);
+    }
     if (wants(kWeight)) {
       results[kWeight] =
           s.shape ? gradient_in_layout(found.weight, s.channels_last_weight) : found.weight;
@@ -155,6 +163,9 @@ at::Tensor in_nodes(const char* op, LayerCall call, int64_t channel_axis) {
   policy.dtype = call.layer.compute_dtype();
   // A packed copy would be stale after the next update.
   policy.prepack &= !operands.weight.requires_grad();
+  call.column_major_input = !call.geometry && is_plain(operands.input) &&
+                            !operands.input.is_contiguous() &&
+                            operands.input.movedim(-1, 0).is_contiguous();
   operands.input = operands.input.to(*policy.dtype);
   // Stock saves this copy, and so lets the original be written to.
   if (!call.geometry && operands.input.dim() > 2) operands.input = operands.input.contiguous();
