@@ -203,3 +203,27 @@ def test_a_copy_does_not_keep_the_model_that_was_scripted_alive():
     gc.collect()
     assert weight() is None
     assert optimized.heads["main"].weight.shape == (8, 8)
+
+
+class Watched(nn.Module):
+    """Its norm only gathers statistics. Each pass over dead code takes one more step from it."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.conv = nn.BatchNorm2d(4), nn.Conv2d(4, 4, 1)
+
+    def forward(self, x):
+        self.norm(self.conv(x.transpose(1, 2).reshape(x.shape)))[0].mul_(2)
+        return x
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_norm_whose_result_is_unused_counts_as_in_stock():
+    torch.manual_seed(0)
+    x = torch.randn(2, 4, 3, 3)
+    stock = torch.jit.trace(Watched(), x, check_trace=False)
+    optimized = intel_ext.optimize(stock)
+    before = stock.norm.running_mean.clone()
+    assert_same(optimized(x + 1), stock(x + 1))
+    assert not torch.equal(stock.norm.running_mean, before)
+    assert_same(optimized.norm.running_mean, stock.norm.running_mean)

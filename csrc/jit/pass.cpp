@@ -1,7 +1,6 @@
 #include "jit/pass.h"
 
 #include <torch/csrc/jit/passes/constant_propagation.h>
-#include <torch/csrc/jit/passes/dead_code_elimination.h>
 #include <torch/csrc/jit/passes/inliner.h>
 #include <torch/csrc/jit/passes/pass_manager.h>
 
@@ -37,6 +36,18 @@ void fuse(Block* block, const Context& context) {
   for (Node* node : outside_autocast_regions(block)) use_namesake(node);
 }
 
+// Dead ops are left to the executor. One more pass over them than stock makes could drop a norm
+// that updates its statistics, or a random draw.
+void drop_unused_operands(Block* block) {
+  for (auto node = block->nodes().rbegin(); node != block->nodes().rend(); ++node) {
+    for (Block* inner : node->blocks()) drop_unused_operands(inner);
+    const c10::Symbol kind = node->kind();
+    const bool is_operand = kind == c10::prim::Constant || kind == c10::prim::ListConstruct ||
+                            kind == c10::prim::GetAttr;
+    if (is_operand && !node->hasUses()) node.destroyCurrent();
+  }
+}
+
 bool environment_allows_fusion() {
   const char* setting = std::getenv("INTEL_EXT_JIT_FUSION");
   if (setting == nullptr) return true;
@@ -62,7 +73,7 @@ void fuse_method(std::shared_ptr<Graph> graph, const torch::jit::Module& self,
   torch::jit::Inline(*graph);
   torch::jit::ConstantPropagationImmutableTypes(graph);
   fuse(graph->block(), {options, &self});
-  torch::jit::EliminateDeadCode(graph);
+  drop_unused_operands(graph->block());
 }
 
 }  // namespace jit
