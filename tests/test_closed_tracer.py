@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -112,6 +113,10 @@ QUESTIONS = {
     "None in a view of a dict": lambda self, y: count_present({0: self.nothing(y)}.values()),
     "None in an iterator": lambda self, y: count_present(iter([self.nothing(y)])),
     "None in a closure": none_in_a_closure,
+    "index of a device": lambda self, y: self.same(y).device.index is None,
+    "field named as a method": lambda self, y: self.record(y).std is None,
+    "such a field, handed on": lambda self, y: count_present([self.record(y).std]),
+    "field named as an attribute": lambda self, y: self.record(y).device is None,
     "text": text_that_is_asserted_and_read,
     "list": list_that_is_pushed_and_popped,
     "cell": closures(),
@@ -126,11 +131,13 @@ QUESTIONS = {
 
 
 def asking(question):
-    def forward(self, x):
+    # No closure: a block that has one and calls an untraced child declines, whatever it asks.
+    def forward(self, x, question=question):
         y = F.relu(self.a(x))
         return y * (1 + question(self, y))
 
     children = {"same": Untraced(lambda x: x), "nothing": Untraced(lambda x: None)}
+    children["record"] = Untraced(lambda x: SimpleNamespace(std=None, device=None))
     return block(forward, stack=[1], odd=Odd(), **children)
 
 

@@ -30,6 +30,9 @@ _REASONS = {"GLOBAL": "writes a global", "MATCH_": "uses `match`", "GET_LEN": "u
 
 Path = tuple[str, ...]  # a global's or a closed-over name, and attributes of it
 
+# Those that may be read from the result of an untraced child, and give a stand-in.
+UNKNOWNS_ATTRIBUTES = ("shape", "ndim", "dtype", "device", "T", "mT")
+
 
 @dataclass
 class Scan:
@@ -105,6 +108,7 @@ def _note_test(
     if (
         instructions[end].opname in ("LOAD_ATTR", "LOAD_GLOBAL")
         and not instructions[end + 1].is_jump_target
+        and not (is_for_none and instructions[end].argval in UNKNOWNS_ATTRIBUTES)
     ):
         # Nothing that is computed can be stored there.
         found.tests_constants |= not is_for_none and instructions[end].argval == "dtype"

@@ -186,7 +186,10 @@ class Caller:
             self._run_later.append(scan)
         before = recording.mark()
         try:
-            return guarded(*args, **kwargs)
+            result = guarded(*args, **kwargs)
+            if recording.state.uncalled_methods > before.state.uncalled_methods:
+                raise Decline("reads an attribute of the result of an untraced child")
+            return result
         finally:
             # The graph has no handlers, so they must have had nothing of it to catch.
             if scan.catches and recording.graph._root.prev is not before.last:

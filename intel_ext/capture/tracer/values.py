@@ -177,10 +177,21 @@ class Unknown(_Computed):
     noun = "the result of an untraced child"
 
     def __getattribute__(self, name: str) -> Any:
-        if name in ("shape", "ndim", "dtype", "device", *_TENSOR_ATTRIBUTES):
-            _note_hidden(_recording(self), name)
+        recording = _recording(self)
+        if name in bytecode.UNKNOWNS_ATTRIBUTES:
+            _note_hidden(recording, name)
             return _record_as(Unknown, getattr, self, name)
-        return _method_of(self, name)
+        # Only a call shows that it is a method: a record's `mean`, or a device's `index`, is none.
+        method, is_uncalled = _method_of(self, name), True
+        recording.state.uncalled_methods += 1
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            nonlocal is_uncalled
+            recording.state.uncalled_methods -= is_uncalled
+            is_uncalled = False
+            return method(*args, **kwargs)
+
+        return Method(call)
 
     def __getitem__(self, index: object) -> Any:
         item = _record_as(Unknown, operator.getitem, self, index)
