@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from blocks import block, image, steps
+from blocks import block, image, runs_our_kernels, steps
 from reference import assert_same
 from torch import nn
 
@@ -215,3 +215,14 @@ def test_a_block_that_declined_is_freed_without_the_collector():
         assert weight() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("method", ["abs", "__add__", "__truediv__"])
+def test_softsign_follows_the_methods_of_its_formula(monkeypatch, method):
+    model, x = nn.Sequential(nn.Conv2d(8, 8, 1), nn.Softsign()), image(2, 8, 6, 5)
+    optimized = intel_ext.optimize(model)
+    assert runs_our_kernels(optimized, x)
+    monkeypatch.setattr(torch.Tensor, method, lambda y, *others: y.exp())
+    actual, expected = optimized(x), model(x)
+    monkeypatch.undo()
+    assert_same(actual, expected)

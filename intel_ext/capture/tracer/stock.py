@@ -35,6 +35,8 @@ _METHODS = {
     and callable(method)
     and is_torchs(method)
 }
+# The functions that are fused, and that torch writes as a formula, with the methods in it.
+_FORMULAS = {"softsign": ("abs", "__add__", "__truediv__")}
 
 
 def is_method(name: str) -> bool:
@@ -59,10 +61,12 @@ def guard_definition(recording: Recording, function: FunctionType) -> None:
 
 
 def guard_function(recording: Recording, function: FunctionType) -> None:
-    """For one of torch's wrappers in Python: the ops of `torch` and the method that it calls."""
+    """For one of torch's wrappers in Python: the ops of `torch` and the methods that it calls."""
     guard_definition(recording, function)
     if function.__name__ in function.__code__.co_names and is_method(function.__name__):
         guard_method(recording, function.__name__)
+    for name in _FORMULAS.get(function.__name__, ()):
+        guard_method(recording, name)
     for cell in function.__closure__ or ():
         if type(cell.cell_contents) is FunctionType:
             guard_function(recording, cell.cell_contents)
