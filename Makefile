@@ -10,7 +10,8 @@ CXX_FILES = $(shell find benchmarks csrc examples tests -name '*.cpp' -o -name '
 # What `make sanitize` runs: the tests of the kernels and of the ops' argument checks.
 SANITIZED_TESTS = tests/sanitized.py tests/test_kernels.py tests/test_ops.py tests/test_winograd.py \
   tests/test_attention.py tests/test_gradients.py tests/test_detection.py tests/test_embeddings.py \
-  tests/test_overrides.py tests/test_recurrent.py tests/test_replay.py tests/test_quantized_kernels.py
+  tests/test_overrides.py tests/test_recurrent.py tests/test_replay.py tests/test_quantized_kernels.py \
+  tests/test_int16.py
 
 .PHONY: build demo test check-full check-arm sanitize sanitize-kernels sanitize-threads test-gpu \
   bench bench-gpu build-gpu docs lint format clean

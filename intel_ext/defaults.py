@@ -10,7 +10,8 @@ fp32_in_bf16 = False
 
 def dtype() -> torch.dtype | None:
     """bf16 costs accuracy, so it stands in for fp32 only where it is the faster of the two."""
-    return torch.bfloat16 if fp32_in_bf16 and _C.active_target() == "avx512_bf16" else None
+    is_faster = _C.active_target() == "avx512_bf16" or _C.integer_rate() > 1
+    return torch.bfloat16 if fp32_in_bf16 and is_faster else None
 
 
 def channels_last_switch(given: bool | None) -> bool | None:

@@ -81,8 +81,9 @@ class _Survey:
         self.names = {id(module): name for name, module in model.named_modules()}
         self.plans: dict[int, Plan] = {}
         self.refusals: dict[int, str] = {}  # by module
-        self.seconds: dict[int, float] = defaultdict(float)  # by group, as are the next two
+        self.seconds: dict[int, float] = defaultdict(float)  # by group, as are the next three
         self.routes: dict[int, str] = {}
+        self.methods: dict[int, str | None] = {}
         self.in_steps: set[int] = set()
 
     def _note(self, module: nn.Module, plan: Plan | None) -> None:
@@ -117,10 +118,12 @@ class _Survey:
         def timed(*tensors: Any) -> Any:
             assert group.call is not None
             group.call.ran_in_steps = False
+            _C.take_last_method()  # of some other layer
             start = time.perf_counter()
             result = run(*tensors)
             self.seconds[id(group)] += time.perf_counter() - start
             self.routes[id(group)] = group.call.route(tensors[1])
+            self.methods[id(group)] = _C.take_last_method()
             if group.call.ran_in_steps:
                 self.in_steps.add(id(group))
             return result
@@ -147,6 +150,7 @@ class _Survey:
             ),
             bytes_added=0 if weight is None else _C.kept_bytes(weight),
             seconds=self.seconds.get(id(group)),
+            method=self.methods.get(id(group)),
         )
 
     def _by_hand(self, name: str, module: FusedLayer) -> FusedGroup | None:

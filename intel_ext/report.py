@@ -19,6 +19,8 @@ class FusedGroup:
     kernel: str  # "intel_ext", "onednn" or "stock", each with our epilogue; or "twin"
     bytes_added: int
     seconds: float | None = None  # for one call of the model
+    # How our kernel made its sums in that call: "direct", "winograd", "int16" or "int16 winograd".
+    method: str | None = None
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,8 @@ class Report:
 def _row(group: FusedGroup) -> list[str]:
     time = [] if group.seconds is None else [f"{group.seconds * 1e3:8.3f} ms"]
     kind = type(group.module).__name__ if group.module else ""
-    return [group.name or "(model)", kind, " + ".join(group.steps), group.kernel, *time]
+    kernel = group.kernel + ("" if group.method in (None, "direct") else f", {group.method}")
+    return [group.name or "(model)", kind, " + ".join(group.steps), kernel, *time]
 
 
 def _errors(layer: Quantized) -> list[str]:

@@ -97,9 +97,13 @@ def test_auto_channels_last_sets_the_default(model):
     assert is_on()
 
 
-@pytest.mark.parametrize(("isa", "dtype"), [("avx512_bf16", "bfloat16"), ("avx2", None)])
-def test_bf32_computes_in_bf16_only_where_that_is_native(model, x, monkeypatch, isa, dtype):
+@pytest.mark.parametrize(
+    ("isa", "rate", "dtype"),
+    [("avx512_bf16", 0, "bfloat16"), ("avx2", 1.45, "bfloat16"), ("avx2", 0.8, None)],
+)
+def test_bf32_computes_in_bf16_only_where_that_is_faster(model, x, monkeypatch, isa, rate, dtype):
     monkeypatch.setattr(_C, "active_target", lambda: isa)
+    monkeypatch.setattr(_C, "integer_rate", lambda: rate)
     assert ipex.get_fp32_math_mode() is ipex.FP32MathMode.FP32
     ipex.set_fp32_math_mode(mode=ipex.FP32MathMode.BF32, device="cpu")
     assert ipex.get_fp32_math_mode(device="cpu") is ipex.FP32MathMode.BF32

@@ -127,7 +127,15 @@ bool has_vnni(bool wide) {
   static const bool on_512 = cpuid_bit(7, 0, ecx, 11), on_256 = cpuid_bit(7, 1, eax, 4);
   return wide ? on_512 : on_256;
 }
+// Intel's cores have had two units for them since Skylake, and AMD's since Zen 3. Those brought
+// CLFLUSHOPT and VAES.
+bool has_fast_short_products() {
+  static const bool fast = (__builtin_cpu_is("intel") && cpuid_bit(7, 0, ebx, 23)) ||
+                           (__builtin_cpu_is("amd") && cpuid_bit(7, 0, ecx, 9));
+  return fast;
+}
 #else
+bool has_fast_short_products() { return false; }
 bool has_vnni(bool) { return false; }
 bool has_amx_int8() { return false; }
 bool has_amx_bf16() { return false; }

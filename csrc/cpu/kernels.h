@@ -89,6 +89,22 @@ struct Filter {
 // The depthwise kernel copies every column between its taps, which is too many beyond this.
 inline constexpr int64_t kFarApart = 512;
 
+// How a layer's sums are made.
+enum class Method : uint8_t {
+  direct,          // from floats, or from pairs of bf16 where those are native
+  winograd,        // from floats
+  int16,           // from scaled 16-bit integers
+  int16_winograd,  // likewise
+  none,            // they were not: the kernel has given up
+};
+
+// What `Kernels::choose` may assume.
+enum class Scaling : uint8_t {
+  each_call,  // the weights are scaled for this call alone
+  kept,
+  forced,  // for tests: integers wherever they can run
+};
+
 // A dense weight in [output, input, tap] order, or in [output, tap, input] when channels-last.
 struct PlainWeight {
   const void* data;
@@ -106,6 +122,9 @@ struct Convolution {
   Filter filter;
   const void* packed;     // from `Kernels::pack`
   bool winograd = false;  // may be used
+  // For the two integer methods, from `Kernels::scale_weights`. `int16` needs no `packed`.
+  const void* scaled = nullptr;
+  Method method = Method::direct;
 };
 
 // Up to this many outputs of a linear layer are computed as dot products.
@@ -119,6 +138,7 @@ struct Linear {
   int64_t inputs;
   int64_t outputs;
   Dtype compute;
+  Method method = Method::direct;  // or `int16`
 };
 
 // One of a product's operands: a batch of matrices, with adjacent rows or adjacent columns.

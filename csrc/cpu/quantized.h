@@ -17,6 +17,8 @@ inline constexpr int64_t kMostIntegerInputs = 65536;
 
 // Whether this CPU adds four products of bytes in one instruction, on 512 bits or else on 256.
 __attribute__((visibility("default"))) bool has_vnni(bool wide);
+// Whether, without that, AVX2 multiplies pairs of 16-bit integers faster than it does floats.
+bool has_fast_short_products();
 
 // The byte b stands for (b - zero) * scale. `zero` is a whole number from 0 to 255.
 struct Grid {

@@ -38,8 +38,10 @@ struct Kernels {
   bool (*is_depthwise)(const Filter&);
   int64_t (*packed_bytes)(const Filter&);
   void (*pack)(const Filter&, const PlainWeight&, void* packed, const Threads&);
-  void (*convolution)(const Convolution&, const Epilogue&, const Threads&);
-  void (*linear)(const Linear&, const Epilogue&, const Threads&);
+  // Both return what ran, which is in floats if integers would have lost. A convolution that has no
+  // `packed` weights for that gives up.
+  Method (*convolution)(const Convolution&, const Epilogue&, const Threads&);
+  Method (*linear)(const Linear&, const Epilogue&, const Threads&);
   void (*product)(const Product&, const Epilogue&, const Threads&);
   // Returns whether every result is finite.
   bool (*attention)(const Attention&, const Threads&);
@@ -86,6 +88,14 @@ struct Kernels {
   void (*weight_only_linear)(const WeightOnlyLinear&, const Epilogue&, const Threads&);
   void (*rms_norm)(const RmsNorm&, const Threads&);
   void (*rotary)(const Rotary&, const Threads&);
+  // How many times as fast as floats 16-bit integers are multiplied. 0 if they cannot be.
+  double (*integer_rate)();
+  // An integer method if one is the fastest, and otherwise `direct`.
+  Method (*choose_for_convolution)(const Convolution&, Scaling);
+  Method (*choose_for_linear)(const Linear&, Scaling);
+  int64_t (*scaled_bytes)(const Filter&, Method);
+  // Returns false for weights that integers do not suit.
+  bool (*scale_weights)(const Filter&, Method, const void* packed, void* scaled, const Threads&);
 };
 
 }  // namespace intel_ext::cpu

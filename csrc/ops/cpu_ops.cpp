@@ -8,6 +8,7 @@
 #include "ops/layout.h"
 #include "ops/memory.h"
 #include "ops/onednn.h"
+#include "ops/packed_layer.h"
 #include "ops/route.h"
 #include "ops/twins.h"
 #include "ops/weight_cache.h"
@@ -15,18 +16,13 @@
 namespace intel_ext::ops {
 namespace {
 
-at::Tensor packed_weight(const Layer& layer, const cpu::Filter& filter) {
+void run_on_weight(const Layer& layer, const cpu::Convolution& c, const Tail& tail) {
   const at::Tensor& weight = layer.operands.weight;
-  const cpu::Kernels& k = kernels();
-  const Form form = {Form::Kind::panels, layer.compute_dtype(), &k, filter.groups,
-                     filter.far_apart};
-  return prepared_weight(weight, form, layer.policy.prepack, [&] {
+  run_packed(c, tail, layer.policy.prepack ? &weight : nullptr, [&](void* to) {
     const bool channels_last = !weight.is_contiguous() && is_dense_channels_last(weight);
     const at::Tensor dense = channels_last ? weight : weight.contiguous();
-    at::Tensor packed = empty_bytes(k.packed_bytes(filter));
-    k.pack(filter, {dense.const_data_ptr(), dtype_of(dense), channels_last},
-           packed.mutable_data_ptr(), threads());
-    return packed;
+    kernels().pack(c.filter, {dense.const_data_ptr(), dtype_of(dense), channels_last}, to,
+                   threads());
   });
 }
 
@@ -55,21 +51,15 @@ at::Tensor our_linear(const Layer& layer, const at::Tensor& rows, at::IntArrayRe
   if (packs_linear_weight(weight, layer.compute_dtype()) && layer.policy.prepack &&
       can_be_watched(weight)) {
     const cpu::Filter filter = {1, inputs, outputs, 1, compute};
-    const at::Tensor packed = packed_weight(layer, filter);
     const cpu::Axis tokens = {rows.size(0), rows.size(0), 1, 1, 0, 1, rows.stride(0)};
-    launch({cpu::Convolution{rows.const_data_ptr(),
-                             dtype_of(rows),
-                             1,
-                             0,
-                             {},
-                             tokens,
-                             filter,
-                             packed.const_data_ptr()},
-            epilogue.get()});
+    run_on_weight(layer, {rows.const_data_ptr(), dtype_of(rows), 1, 0, {}, tokens, filter, nullptr},
+                  epilogue.get());
   } else {
     const at::Tensor plain = as_rows(weight);
-    launch({cpu::Linear{rows_of(rows), rows_of(plain), rows.size(0), inputs, outputs, compute},
-            epilogue.get()});
+    cpu::Linear linear = {rows_of(rows), rows_of(plain), rows.size(0), inputs, outputs, compute};
+    if (const auto scaling = integer_scaling(false))
+      linear.method = kernels().choose_for_linear(linear, *scaling);
+    launch({linear, epilogue.get()});
   }
   return out;
 }
@@ -92,11 +82,11 @@ at::Tensor our_convolution(const Layer& layer, const at::Tensor& given_input, in
                               height.kernel * width.kernel,
                               dtype_of(layer.compute_dtype()),
                               std::max(width.stride, width.dilation) > cpu::kFarApart};
-  const at::Tensor packed = packed_weight(layer, filter);
   at::Tensor out = empty_channels_last(sizes, layer.result_dtype());
-  launch({cpu::Convolution{input.const_data_ptr(), dtype_of(input), sizes[0], input.stride(0),
-                           height, width, filter, packed.const_data_ptr(), layer.policy.winograd},
-          BoundEpilogue(kConvolution, layer, out, 1).get()});
+  run_on_weight(layer,
+                {input.const_data_ptr(), dtype_of(input), sizes[0], input.stride(0), height, width,
+                 filter, nullptr, layer.policy.winograd},
+                BoundEpilogue(kConvolution, layer, out, 1).get());
   return out;
 }
 

@@ -36,6 +36,11 @@ inline cpu::Dtype dtype_of(at::ScalarType dtype) {
          : dtype == at::kBFloat16 ? cpu::Dtype::bf16
                                   : cpu::Dtype::f16;
 }
+inline at::ScalarType scalar_type_of(cpu::Dtype dtype) {
+  return dtype == cpu::Dtype::f32    ? at::kFloat
+         : dtype == cpu::Dtype::bf16 ? at::kBFloat16
+                                     : at::kHalf;
+}
 inline cpu::Dtype dtype_of(const at::Tensor& tensor) { return dtype_of(tensor.scalar_type()); }
 
 // A matrix whose rows have adjacent elements.

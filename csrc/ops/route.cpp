@@ -12,6 +12,7 @@ namespace intel_ext::ops {
 namespace {
 
 std::atomic<std::optional<Route>> forced{std::nullopt};
+std::atomic<bool> forced_int16{false};
 
 bool has_amx(at::ScalarType dtype) {
   return (dtype == at::kBFloat16 && cpu::has_amx_bf16()) ||
@@ -82,8 +83,14 @@ bool packs_linear_weight(const at::Tensor& weight, at::ScalarType compute) {
          std::min(weight.size(0), weight.size(1)) < 256;
 }
 
-void force_route(std::optional<Route> route) {
+std::optional<cpu::Scaling> integer_scaling(bool weights_are_kept) {
+  if (!forced.load()) return weights_are_kept ? cpu::Scaling::kept : cpu::Scaling::each_call;
+  return forced_int16.load() ? std::optional(cpu::Scaling::forced) : std::nullopt;
+}
+
+void force_route(std::optional<Route> route, bool int16) {
   forced.store(route);
+  forced_int16.store(int16);
   note_change();
 }
 

@@ -1,6 +1,7 @@
 // Which code computes a layer's sums on the CPU. Our epilogue follows on every route.
 #pragma once
 
+#include "cpu/kernels.h"
 #include "ops/checks.h"
 
 namespace intel_ext::ops {
@@ -22,7 +23,11 @@ bool takes_products(at::ScalarType dtype);
 INTEL_EXT_API bool packs_linear_weight(const at::Tensor& weight, at::ScalarType compute);
 
 // For tests and benchmarks: take this route wherever it can run, or choose again if there is none.
-INTEL_EXT_API void force_route(std::optional<Route> route);
+// Our kernels then multiply 16-bit integers wherever they can if `int16`, and otherwise nowhere.
+INTEL_EXT_API void force_route(std::optional<Route> route, bool int16 = false);
+
+// What the kernels' cost model may assume of 16-bit integers, or nothing if they are ruled out.
+std::optional<cpu::Scaling> integer_scaling(bool weights_are_kept);
 
 // For a static or dynamic int8 layer.
 INTEL_EXT_API Route integer_route(bool onednn_fits);

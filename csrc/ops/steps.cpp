@@ -12,6 +12,7 @@ namespace intel_ext::ops {
 namespace {
 
 std::atomic<uint64_t> change_count{0};
+thread_local cpu::Method last_method = cpu::Method::none;
 
 // Its arrays are valid until this thread's next call.
 cpu::Epilogue fold(const Tail& t, const cpu::Kernels& k) {
@@ -55,8 +56,11 @@ bool run(const Step& step) {
   const cpu::Threads pool = threads();
   bool done = true;
   std::visit(c10::overloaded(
-                 [&](const cpu::Convolution& c) { k.convolution(c, fold(step.tail, k), pool); },
-                 [&](const cpu::Linear& l) { k.linear(l, fold(step.tail, k), pool); },
+                 [&](const cpu::Convolution& c) {
+                   last_method = k.convolution(c, fold(step.tail, k), pool);
+                   done = last_method != cpu::Method::none;
+                 },
+                 [&](const cpu::Linear& l) { last_method = k.linear(l, fold(step.tail, k), pool); },
                  [&](const cpu::Product& p) { k.product(p, fold(step.tail, k), pool); },
                  [&](const Sums& s) {
                    k.epilogue(s.sums, s.rows, step.tail.channels, fold(step.tail, k), pool);
@@ -75,6 +79,8 @@ bool run(const Step& step) {
              step.work);
   return done;
 }
+
+cpu::Method take_last_method() { return std::exchange(last_method, cpu::Method::none); }
 
 bool launch(const Step& step) {
   if (witness()) witness()->saw_step(step);
@@ -95,7 +101,7 @@ void for_each_pointer(Step& step, c10::function_ref<void(const void*&)> visit) {
        t.variance.data, t.norm_weight.data, t.norm_bias.data, t.slope.data);
   std::visit(
       c10::overloaded(
-          [&](cpu::Convolution& c) { each(c.input, c.packed); },
+          [&](cpu::Convolution& c) { each(c.input, c.packed, c.scaled); },
           [&](cpu::Linear& l) { each(l.input.data, l.weight.data); },
           [&](cpu::Product& p) { each(p.left.data, p.right.data); },
           [&](Sums& s) { each(s.sums.data); },

@@ -44,7 +44,10 @@ struct Step {
 // Returns false if the kernel has given up, and stock must do the work.
 bool run(const Step& step);
 
-// The same, and tells this thread's witness.
+// How this thread's last convolution or linear layer made its sums. Asking forgets it.
+INTEL_EXT_API cpu::Method take_last_method();
+
+// The same as `run`, and tells this thread's witness.
 bool launch(const Step& step);
 
 // Visits the same fields in the same order for any step of a kind, null or not.

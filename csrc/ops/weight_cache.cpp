@@ -180,14 +180,22 @@ bool has_settled(Record& record, c10::StorageImpl& storage) {
   return !record.settles_at;
 }
 
-// Overlapping views could otherwise pile up copies without bound.
-void make_room(std::vector<Copy>& copies, const View& view, size_t storage_bytes) {
-  std::erase_if(copies, [&](const Copy& copy) { return copy.view == view; });
-  size_t bytes = view.bytes;
-  for (const Copy& copy : copies) bytes += copy.view.bytes;
-  while (!copies.empty() && bytes > storage_bytes) {
-    bytes -= copies.front().view.bytes;
-    copies.erase(copies.begin());
+// Overlapping views could otherwise pile up copies without bound. Transformed filters go with the
+// copy that they were made from.
+void make_room(std::vector<Copy>& copies, const View& view, const Form& form,
+               size_t storage_bytes) {
+  const auto is_second = [](const Form& f) { return f.kind == Form::Kind::transformed; };
+  std::erase_if(copies, [&](const Copy& copy) {
+    return copy.view == view && (is_second(copy.form) || !is_second(form));
+  });
+  const auto bytes = [&] {
+    size_t all = view.bytes;
+    for (const Copy& copy : copies) all += is_second(copy.form) ? 0 : copy.view.bytes;
+    return all;
+  };
+  while (!is_second(form) && !copies.empty() && bytes() > storage_bytes) {
+    std::erase_if(copies,
+                  [oldest = copies.front().view](const Copy& c) { return c.view == oldest; });
   }
 }
 
@@ -231,7 +239,7 @@ at::Tensor prepared_weight(const at::Tensor& weight, const Form& form, bool keep
   at::Tensor made = make();
   lock.lock();
   if (record = armed_record(storage); record && record->epoch == epoch) {
-    make_room(record->copies, view, storage.nbytes());
+    make_room(record->copies, view, form, storage.nbytes());
     record->copies.push_back({view, form, version, made});
   }
   return made;

@@ -4,7 +4,8 @@
 // access, through `.data` too. So weights must be read here through `const_data_ptr`. Version
 // counters alone miss `.data` and fused optimizers. Copy-on-write, which uses the same hook, breaks
 // when a storage is resized, and frees memory under a reader when two threads race. A weight has at
-// most one copy, which is freed with its storage.
+// most one copy, and perhaps Winograd's `transformed` filters beside it. They are freed with its
+// storage.
 #pragma once
 
 #include <c10/util/FunctionRef.h>
@@ -15,7 +16,7 @@ namespace intel_ext::ops {
 
 // What a copy depends on besides the weight.
 struct Form {
-  enum class Kind { panels, onednn, survey } kind;
+  enum class Kind { panels, int16, transformed, onednn, survey } kind;
   at::ScalarType dtype;
   const void* kernels = nullptr;
   int64_t groups = 1;

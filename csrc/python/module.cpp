@@ -2,11 +2,13 @@
 
 #include "cpu/isa.h"
 #include "cpu/quantized.h"
+#include "cpu/table.h"
 #include "ops/activations.h"
 #include "ops/device/devices.h"
 #include "ops/memory.h"
 #include "ops/onednn.h"
 #include "ops/route.h"
+#include "ops/steps.h"
 #include "ops/weight_cache.h"
 #include "overrides/overrides.h"
 #include "python/bindings.h"
@@ -16,10 +18,22 @@ namespace {
 
 void force_route(const std::optional<std::string>& name) {
   if (!name) return ops::force_route({});
-  TORCH_CHECK_VALUE(name == "intel_ext" || name == "onednn" || name == "stock", "no route ", *name);
+  TORCH_CHECK_VALUE(name == "intel_ext" || name == "int16" || name == "onednn" || name == "stock",
+                    "no route ", *name);
   ops::force_route(name == "onednn"  ? ops::Route::onednn
                    : name == "stock" ? ops::Route::stock
-                                     : ops::Route::ours);
+                                     : ops::Route::ours,
+                   name == "int16");
+}
+
+std::optional<const char*> take_last_method() {
+  switch (ops::take_last_method()) {
+    case cpu::Method::direct: return "direct";
+    case cpu::Method::winograd: return "winograd";
+    case cpu::Method::int16: return "int16";
+    case cpu::Method::int16_winograd: return "int16 winograd";
+    default: return {};
+  }
 }
 
 }  // namespace
@@ -49,6 +63,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("has_amx", cpu::has_amx_bf16);
   module.def("stock_is_native", ops::onednn::computes_natively);
   module.def("force_route", force_route);
+  module.def("take_last_method", take_last_method);
+  module.def("integer_rate", [] { return cpu::active_target().kernels->integer_rate(); });
   module.def("activations", [] {
     std::vector<std::string_view> names;
     for (const ops::Activation& activation : ops::activations()) names.push_back(activation.name);

@@ -19,7 +19,7 @@ def _check_device(caller: str, device: object) -> None:
 
 
 def set_fp32_math_mode(mode: FP32MathMode = FP32MathMode.FP32, device: str = "cpu") -> None:
-    """With BF32, `optimize` computes fp32 layers in bf16 on CPUs where that is native."""
+    """With BF32, `optimize` computes fp32 layers in bf16 on CPUs where that is faster."""
     _check_device("set_fp32_math_mode", device)
     if mode is not FP32MathMode.FP32 and mode is not FP32MathMode.BF32:
         raise ValueError(

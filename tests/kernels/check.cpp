@@ -37,10 +37,13 @@ struct Operand {
   std::vector<char> bytes;
 };
 
+// Of the largest sum, for 16-bit integers: one rounding to bf16.
+constexpr double kIntegerTolerance = 0x1p-8;
+
 // `run` gets an epilogue that adds a shift and applies ReLU.
 bool agrees(const Kernels& k, int64_t rows, int64_t columns,
             const std::function<void(const Epilogue&)>& run,
-            const std::function<double(int64_t, int64_t)>& sum) {
+            const std::function<double(int64_t, int64_t)>& sum, double tolerance = 2e-5) {
   const std::vector<float> scale(columns + kChannelPadding, 1);
   const Operand shift(k, columns + kChannelPadding, Dtype::f32);
   std::vector<float> out(rows * columns, NAN);
@@ -58,7 +61,7 @@ bool agrees(const Kernels& k, int64_t rows, int64_t columns,
     largest = std::max(largest, exact);
     error = std::max(error, std::abs(out[i] - exact));
   }
-  return error <= 2e-5 * largest;
+  return error <= tolerance * largest;
 }
 
 bool check_products(const Kernels& k, Dtype dtype) {
@@ -79,18 +82,23 @@ bool check_products(const Kernels& k, Dtype dtype) {
   const auto product = [&](const Epilogue& e) {
     k.product({left, right, dtype, 1, rows, inner, columns}, e, kThreads);
   };
+  Method method = Method::direct;
   const auto linear = [&](const Epilogue& e) {
     k.linear({{left.data, dtype, left.row_stride},
               {right.data, dtype, right.column_stride},
               rows,
               inner,
               columns,
-              dtype},
+              dtype,
+              method},
              e, kThreads);
   };
   const bool is_linear = left.column_stride == 1 && right.row_stride == 1;
-  return agrees(k, rows, columns, product, sum) &&
-         (!is_linear || agrees(k, rows, columns, linear, sum));
+  if (!agrees(k, rows, columns, product, sum)) return false;
+  if (!is_linear) return true;
+  if (!agrees(k, rows, columns, linear, sum)) return false;
+  method = k.choose_for_linear({{}, {}, rows, inner, columns, dtype}, Scaling::forced);
+  return method == Method::direct || agrees(k, rows, columns, linear, sum, kIntegerTolerance);
 }
 
 // `level(output, input)` in the stored form.
@@ -213,13 +221,20 @@ bool check_convolution(const Kernels& k, Dtype dtype) {
     }
     return total;
   };
-  const Convolution c = {input.bytes.data(), dtype, batch, image, height, width, f,
-                         packed.data(),      true};
+  Convolution c = {input.bytes.data(), dtype, batch, image, height, width, f, packed.data(), true};
   const bool on_bytes = pick(0, 2) == 0;
   const auto run = [&](const Epilogue& e) {
-    on_bytes ? run_on_bytes(k, c, input, weight, e) : k.convolution(c, e, kThreads);
+    on_bytes ? run_on_bytes(k, c, input, weight, e) : (void)k.convolution(c, e, kThreads);
   };
-  return agrees(k, batch * height.output * width.output, f.groups * f.outputs, run, sum);
+  const int64_t pixels = batch * height.output * width.output;
+  if (!agrees(k, pixels, f.groups * f.outputs, run, sum)) return false;
+
+  c.method = k.choose_for_convolution(c, Scaling::forced);
+  if (on_bytes || c.method == Method::direct) return true;
+  std::vector<float> scaled(k.scaled_bytes(f, c.method) / sizeof(float));
+  c.scaled = scaled.data();
+  return !k.scale_weights(f, c.method, packed.data(), scaled.data(), kThreads) ||
+         agrees(k, pixels, f.outputs, run, sum, kIntegerTolerance);
 }
 
 }  // namespace

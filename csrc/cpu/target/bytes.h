@@ -143,12 +143,29 @@ INTEL_EXT_INLINE Ints add_short_products(Ints sum, Ints a, Ints b) {
   if (!kVnni) return sum + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
   asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #elif INTEL_EXT_AVX2
-  if (!kVnni) return sum + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
-  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  if (kVnni) {
+    asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  } else {
+    // Left to itself, the compiler adds into the product's register and copies that back.
+    asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)a, (__m256i)b)));
+  }
 #else
   sum += ((Ints)((Bits)a << 16) >> 16) * ((Ints)((Bits)b << 16) >> 16) + (a >> 16) * (b >> 16);
 #endif
   return sum;
+}
+
+// The lanes of `low` and then of `high`, each of which must fit, as 16-bit values.
+INTEL_EXT_INLINE Ints to_shorts(Ints low, Ints high) {
+#if INTEL_EXT_AVX512
+  return (Ints)_mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7),
+                                        _mm512_packs_epi32((__m512i)low, (__m512i)high));
+#elif INTEL_EXT_AVX2
+  return (Ints)_mm256_permute4x64_epi64(_mm256_packs_epi32((__m256i)low, (__m256i)high), 0xd8);
+#else
+  const Halves halves[2] = {narrow((Bits)low & 0xffff), narrow((Bits)high & 0xffff)};
+  return load_ints(halves);
+#endif
 }
 
 // Of floats that are not negative. NaN is the largest.

@@ -6,8 +6,8 @@
 #include "cpu/target/copy.h"
 #include "cpu/target/drivers.h"
 #include "cpu/target/epilogue.h"
-#include "cpu/target/pack.h"
 #include "cpu/target/patch.h"
+#include "cpu/target/scaled_windows.h"
 
 namespace intel_ext::cpu::INTEL_EXT_TARGET {
 namespace {
@@ -56,17 +56,23 @@ struct Plan {
   Plan(const Convolution& convolution, const Threads& threads)
       : c(flatten(convolution)),
         panels(c.filter),
+        scaled_panels(c.filter, Method::int16),
+        scaled(c.method == Method::int16),
         tile_height(tile_rows(panels.width / kLanes)),
-        widen(!uses_pairs(c.filter.compute) && c.filter.compute != Dtype::f32),
+        widen(!scaled && !uses_pairs(c.filter.compute) && c.filter.compute != Dtype::f32),
+        steps(scaled ? scaled_panels.blocks.steps : panels.steps),
         slab_steps(
-            even_piece(panels.steps, min(kMostSlabSteps, l2_bytes() / 5 / (panels.width * 4)))) {
+            scaled ? min(steps, scaled_panels.blocks.length / 2)
+                   : even_piece(steps, min(kMostSlabSteps, l2_bytes() / 5 / (panels.width * 4)))),
+        weight_bytes(scaled ? scaled_panels.weight_bytes : c.filter.groups * panels.group_bytes) {
     const double all_pixels = double(c.batch) * c.height.output * c.width.output;
     const double vectors = double(c.filter.groups) * panels.padded_outputs / kLanes;
     // A weight vector that comes from memory costs about as much as 16 FMAs.
-    workers = workers_for(threads, vectors * (panels.steps + 8) * (all_pixels + 16));
+    workers = workers_for(threads, vectors * (steps + 8) * (all_pixels + 16));
 
     const int64_t pixel_bytes =
-        panels.tap_steps * kStepBytes * min(c.filter.taps, c.height.stride * c.width.stride);
+        kStepBytes *
+        (scaled ? steps : panels.tap_steps * min(c.filter.taps, c.height.stride * c.width.stride));
     int64_t pixels = clamp(l2_bytes() / 3 / pixel_bytes, kFewestPixels, kMostPixels);
     // Workers that share out pixels each read all the weights; those that share out panels each
     // read all the input, which is dearer, since it lies in the others' caches.
@@ -82,8 +88,8 @@ struct Plan {
     }
     // Weights that fit in a corner of L2 stay there, and each tile of pixels visits all panels, so
     // that output is written in order.
-    whole_rows = !widen && slab_steps == panels.steps && panels.group_bytes <= l2_bytes() / 8 &&
-                 patches >= 2 * workers;
+    whole_rows = !widen && slab_steps == steps &&
+                 weight_bytes / c.filter.groups <= l2_bytes() / 8 && patches >= 2 * workers;
   }
 
   Block block(int64_t index) const {
@@ -99,9 +105,13 @@ struct Plan {
 
   Convolution c;
   Panels panels;
+  ScaledPanels scaled_panels;
+  bool scaled;
   int64_t tile_height;
   bool widen;  // weights from 16 bits to fp32, a slab at a time
+  int64_t steps;
   int64_t slab_steps;
+  int64_t weight_bytes;
   int workers;
   Block shape;
   int64_t across;  // blocks
@@ -118,24 +128,26 @@ class Worker {
         epilogue_(epilogue),
         finish_(finish_for(epilogue)),
         quick_(is_quick(epilogue)),
-        patch_(plan.c, plan.shape) {
+        patch_(plan.c, plan.shape),
+        windows_(plan.c, pixels_in(plan.shape)),
+        weights_(static_cast<const char*>(plan.scaled ? plan.c.scaled : plan.c.packed)) {
     carve_scratch([&](const auto& take) {
       take(sums_, pixels_in(plan.shape) * panels_.width * sizeof(float));
       take(widened_, plan.widen ? plan.slab_steps * panels_.width * sizeof(float) : 0);
-      take(patch_memory_, patch_.bytes());
+      take(patch_memory_, plan.scaled ? windows_.bytes() : patch_.bytes());
       take(pixels_, pixels_in(plan.shape) * sizeof(char*));
     });
   }
 
-  void run(int64_t task) {
-    enter_patch(task / plan_.tasks_per_patch());
-    if (plan_.whole_rows) return run_whole_rows();
-    run_panel(task % panels_.count);
+  bool run(int64_t task) {
+    if (!enter_patch(task / plan_.tasks_per_patch())) return false;
+    plan_.whole_rows ? run_whole_rows() : run_panel(task % panels_.count);
+    return true;
   }
 
  private:
-  void enter_patch(int64_t index) {
-    if (index == patch_index_) return;
+  bool enter_patch(int64_t index) {
+    if (index == patch_index_) return true;
     const Convolution& c = plan_.c;
     const Block block = plan_.block(index / c.filter.groups);
     patch_index_ = index;
@@ -143,11 +155,29 @@ class Worker {
     first_pixel_ = (block.images.first * c.height.output + block.rows.first) * c.width.output +
                    block.columns.first;
     pixel_count_ = pixels_in(block);
+    if (plan_.scaled) return windows_.fill({first_pixel_, pixel_count_}, patch_memory_, pixels_);
     patch_.fill(block, group_, patch_memory_, pixels_);
+    return true;
   }
 
-  const char* weights(int64_t panel) const {
-    return static_cast<const char*>(plan_.c.packed) + panels_.offset(group_, panel);
+  Span steps_of(int64_t slab) const {
+    return {slab * plan_.slab_steps, min(plan_.slab_steps, plan_.steps - slab * plan_.slab_steps)};
+  }
+
+  // In `weights_`.
+  Span bytes_of(int64_t panel, int64_t slab) const {
+    const ScaledPanels& scaled = plan_.scaled_panels;
+    if (plan_.scaled) return {scaled.offset(panel, slab), scaled.block_bytes(panel, slab)};
+    const int64_t step_bytes = panels_.width_of(panel) * panels_.lane_bytes;
+    const Span steps = steps_of(slab);
+    return {panels_.offset(group_, panel) + steps.first * step_bytes, steps.count * step_bytes};
+  }
+
+  // Returns how many there are.
+  int64_t list_runs(Span steps) {
+    if (!plan_.scaled) return patch_.runs(steps, runs_);
+    runs_[0] = {steps.first * kStepBytes, steps.count};
+    return 1;
   }
 
   // Calls `body` for runs of pixels whose sums stay in L1 until they are finished.
@@ -175,6 +205,7 @@ class Worker {
                            min(tiles.width, outputs - column)};
     tiles.rows += pixels.first;
     tiles.count = pixels.count;
+    if (tiles.row_scales) tiles.row_scales += pixels.first;
     if (tiles.accumulate) tiles.sums += pixels.first * tiles.sums_stride;
     if (is_quick_panel(panel)) {
       const QuickFinish finish = quick_finish(epilogue_, region);
@@ -187,46 +218,45 @@ class Worker {
     }
   }
 
-  Tiles tiles_for(int64_t panel, const char* slab, int64_t run_count, bool accumulate) const {
+  Tiles tiles_for(int64_t panel, int64_t slab, int64_t run_count) const {
     const int64_t width = panels_.width_of(panel);
     return {.rows = pixels_,
             .count = pixel_count_,
             .runs = runs_,
             .run_count = run_count,
-            .panel = slab,
+            .panel = weights_ + bytes_of(panel, slab).first,
             .width = width,
             .pairs = uses_pairs(plan_.c.filter.compute),
             .sums = sums_,
             .sums_stride = width,
-            .accumulate = accumulate};
+            .accumulate = slab > 0,
+            .row_scales = plan_.scaled ? windows_.scales(patch_memory_, slab) : nullptr};
   }
 
   void run_whole_rows() {
-    const int64_t run_count = patch_.runs({0, panels_.steps}, runs_);
-    Prefetch none = {weights(0), 0};
+    const int64_t run_count = list_runs(steps_of(0));
+    Prefetch none = {weights_, 0};
     for_each_part([&](Span pixels) {
       for (int64_t panel = 0; panel < panels_.count; ++panel) {
-        complete(tiles_for(panel, weights(panel), run_count, false), pixels, panel, none);
+        complete(tiles_for(panel, 0, run_count), pixels, panel, none);
       }
     });
   }
 
   void run_panel(int64_t panel) {
     const int64_t width = panels_.width_of(panel);
-    const int64_t step_bytes = width * panels_.lane_bytes;
-    for (int64_t first = 0; first < panels_.steps; first += plan_.slab_steps) {
-      const int64_t steps = min(plan_.slab_steps, panels_.steps - first);
-      const char* slab = weights(panel) + first * step_bytes;
+    for (int64_t slab = 0; slab * plan_.slab_steps < plan_.steps; ++slab) {
+      const Span steps = steps_of(slab), bytes = bytes_of(panel, slab);
       // The tiles share out the prefetching of the next slab, which follows this one in memory.
-      Prefetch prefetch = prefetch_of(plan_.c.packed, panels_.offset(plan_.c.filter.groups, 0),
-                                      panels_.offset(group_, panel) + (first + steps) * step_bytes,
-                                      steps * step_bytes, steps * tiles_in(pixel_count_, width));
+      Prefetch prefetch = prefetch_of(weights_, plan_.weight_bytes, bytes.first + bytes.count,
+                                      bytes.count, steps.count * tiles_in(pixel_count_, width));
+      Tiles tiles = tiles_for(panel, slab, list_runs(steps));
       if (plan_.widen) {
-        convert(widened_, Dtype::f32, slab, plan_.c.filter.compute, steps * width, Dtype::f32);
-        slab = widened_;
+        convert(widened_, Dtype::f32, tiles.panel, plan_.c.filter.compute, steps.count * width,
+                Dtype::f32);
+        tiles.panel = widened_;
       }
-      const Tiles tiles = tiles_for(panel, slab, patch_.runs({first, steps}, runs_), first > 0);
-      if (first + steps < panels_.steps) {
+      if (steps.first + steps.count < plan_.steps) {
         multiply(tiles, prefetch);
       } else if (is_quick_panel(panel)) {
         complete(tiles, {0, pixel_count_}, panel, prefetch);
@@ -242,6 +272,8 @@ class Worker {
   const Finish finish_;
   const bool quick_;
   const Patch patch_;
+  const ScaledWindows windows_;
+  const char* const weights_;
   float* sums_;
   char* widened_;
   char* patch_memory_;
@@ -256,12 +288,10 @@ class Worker {
 
 }  // namespace
 
-void dense_convolution(const Convolution& c, const Epilogue& epilogue, const Threads& threads) {
+bool dense_convolution(const Convolution& c, const Epilogue& epilogue, const Threads& threads) {
   const Plan plan(c, threads);
-  parallel(threads, plan.workers, plan.patches * plan.tasks_per_patch(), [&](Tasks& tasks) {
-    Worker worker(plan, epilogue);
-    for (int64_t task; (task = tasks.next()) >= 0;) worker.run(task);
-  });
+  return parallel_while(threads, plan.workers, plan.patches * plan.tasks_per_patch(),
+                        [&] { return Worker(plan, epilogue); });
 }
 
 }  // namespace intel_ext::cpu::INTEL_EXT_TARGET

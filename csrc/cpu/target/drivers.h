@@ -5,12 +5,13 @@
 
 namespace intel_ext::cpu::INTEL_EXT_TARGET {
 
-void dense_convolution(const Convolution&, const Epilogue&, const Threads&);
+// Those that return false leave the output unspecified, and the layer to another. These two do so
+// only in integers.
+bool dense_convolution(const Convolution&, const Epilogue&, const Threads&);
+bool many_row_linear(const Linear&, const Epilogue&, const Threads&);
 void narrow_convolution(const Convolution&, const Epilogue&, const Threads&);
-// These return false, with the output unspecified, to leave the layer to one of the two above.
 bool depthwise_convolution(const Convolution&, const Epilogue&, const Threads&);
-bool winograd_convolution(const Convolution&, const Epilogue&, const Threads&);
-void many_row_linear(const Linear&, const Epilogue&, const Threads&);
+bool winograd_convolution(const Convolution&, Method, const Epilogue&, const Threads&);
 void few_row_linear(const Linear&, const Epilogue&, const Threads&);
 void few_output_linear(const Linear&, const Epilogue&, const Threads&);
 void product(const Product&, const Epilogue&, const Threads&);

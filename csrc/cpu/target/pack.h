@@ -39,6 +39,31 @@ struct Panels {
   int64_t group_bytes;
 };
 
+// Reads one vector of output channels of dense packed weights in one group, as floats.
+template <Dtype kCompute>
+class PackedVector {
+ public:
+  PackedVector(const Panels& panels, const void* packed, int64_t output)
+      : first_(static_cast<const char*>(packed) + panels.offset(0, output / panels.width) +
+               output % panels.width * panels.lane_bytes),
+        step_bytes_(panels.width_of(output / panels.width) * panels.lane_bytes),
+        tap_bytes_(panels.tap_steps * step_bytes_) {}
+
+  // With `further`, of the outputs so far on in the same panel.
+  INTEL_EXT_INLINE Vec operator()(int64_t tap, int64_t input, int64_t further = 0) const {
+    const char* steps = first_ + tap * tap_bytes_ +
+                        further * (uses_pairs(kCompute) ? kStepBytes : size_of(kCompute));
+    if constexpr (!uses_pairs(kCompute)) return load(steps + input * step_bytes_, kCompute);
+    const Bits pairs = (Bits)load(steps + (input >> 1) * step_bytes_);
+    return (Vec)(pairs << static_cast<uint32_t>(input & 1 ? 0 : 16) & 0xffff0000);
+  }
+
+ private:
+  const char* first_;
+  int64_t step_bytes_;
+  int64_t tap_bytes_;
+};
+
 int64_t packed_bytes(const Filter& filter);
 void pack_transposed(const Filter& filter, const Rows& weight, void* packed,
                      const Threads& threads);

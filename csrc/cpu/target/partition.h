@@ -60,4 +60,18 @@ void parallel(const Threads& threads, int workers, int64_t count, const Work& wo
       &work);
 }
 
+// Gives each task to `run` of a thread's own `make_worker()`, until one returns false. Returns
+// whether none did.
+template <class Make>
+bool parallel_while(const Threads& threads, int workers, int64_t count, const Make& make_worker) {
+  bool stands = true;
+  parallel(threads, workers, count, [&](Tasks& tasks) {
+    auto worker = make_worker();
+    for (int64_t task; __atomic_load_n(&stands, __ATOMIC_RELAXED) && (task = tasks.next()) >= 0;) {
+      if (!worker.run(task)) __atomic_store_n(&stands, false, __ATOMIC_RELAXED);
+    }
+  });
+  return stands;
+}
+
 }  // namespace intel_ext::cpu::INTEL_EXT_TARGET

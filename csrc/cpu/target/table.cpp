@@ -5,11 +5,15 @@
 #include "cpu/target/copy.h"
 #include "cpu/target/drivers.h"
 #include "cpu/target/epilogue.h"
-#include "cpu/target/pack.h"
+#include "cpu/target/scaled_weights.h"
 
 namespace intel_ext::cpu::INTEL_EXT_TARGET {
 
 // These are called from nowhere else.
+Method convolution(const Convolution&, const Epilogue&, const Threads&);
+Method linear(const Linear&, const Epilogue&, const Threads&);
+Method choose_for_convolution(const Convolution&, Scaling);
+Method choose_for_linear(const Linear&, Scaling);
 void moments(const Moments&, const Threads&);
 void tail_gradient(const TailGradient&, const Threads&);
 void bernoulli(Twister&, double, const MutableRows&, int64_t);
@@ -33,22 +37,6 @@ void rotary(const Rotary&, const Threads&);
 bool few_query_attention(const Attention&, const Threads&);
 
 namespace {
-
-void convolution(const Convolution& c, const Epilogue& epilogue, const Threads& threads) {
-  if (is_depthwise(c.filter)) {
-    if (!depthwise_convolution(c, epilogue, threads)) narrow_convolution(c, epilogue, threads);
-  } else if (!c.winograd || !winograd_convolution(c, epilogue, threads)) {
-    dense_convolution(c, epilogue, threads);
-  }
-}
-
-void linear(const Linear& l, const Epilogue& epilogue, const Threads& threads) {
-  if (l.outputs <= kFewOutputs && l.outputs < l.rows)
-    return few_output_linear(l, epilogue, threads);
-  // Transposed, 8 rows would leave half of an AVX-512 vector empty.
-  const bool few = l.rows <= (uses_pairs(l.compute) ? 4 : 8);
-  (few ? few_row_linear : many_row_linear)(l, epilogue, threads);
-}
 
 // With queries in the lanes, fewer than a vector's would leave most of them empty.
 bool any_attention(const Attention& a, const Threads& threads) {
@@ -94,6 +82,11 @@ extern const Kernels kKernels = {kLanes,
                                  max_pool_bytes,
                                  weight_only_linear,
                                  rms_norm,
-                                 rotary};
+                                 rotary,
+                                 integer_rate,
+                                 choose_for_convolution,
+                                 choose_for_linear,
+                                 scaled_bytes,
+                                 scale_weights};
 
 }  // namespace intel_ext::cpu::INTEL_EXT_TARGET

@@ -2,7 +2,8 @@
 //
 //   sums[i][j] = sum over steps k of rows[i][k] * panel[k][j]
 //
-// A step is four bytes of each row, broadcast to all lanes: one float, or a pair of bf16.
+// A step is four bytes of each row, broadcast to all lanes: one float, a pair of bf16, or a pair of
+// scaled 16-bit integers (scaled.h).
 #pragma once
 
 #include "cpu/target/partition.h"
@@ -80,7 +81,11 @@ struct Tiles {
   bool accumulate;                      // into `sums`, rather than overwriting them
   const QuickFinish* finish = nullptr;  // if given, `sums` are not written
   int64_t step_bytes = kStepBytes;  // more where the rows lie side by side, as a panel's lanes do
+  // If given, there is one run, of integers, and the panel starts with a step of its own scales.
+  const float* row_scales = nullptr;
 };
+
+double integer_rate();
 
 // Moves `prefetch` on by the steps of all the tiles.
 void multiply(const Tiles& tiles, Prefetch& prefetch);
@@ -101,12 +106,13 @@ struct Strip {
   float* sums;
   int64_t sums_stride;
   bool accumulate;
+  const float* row_scales = nullptr;
 };
 
 INTEL_EXT_INLINE void multiply_strip(const Strip& s, Prefetch& prefetch) {
   const Run run = {0, s.steps};
   multiply({nullptr, s.rows, s.row_bytes, s.count, &run, 1, s.panel, s.width, s.pairs, s.sums,
-            s.sums_stride, s.accumulate},
+            s.sums_stride, s.accumulate, nullptr, kStepBytes, s.row_scales},
            prefetch);
 }
 

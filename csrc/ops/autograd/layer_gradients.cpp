@@ -13,6 +13,7 @@
 #include "ops/host.h"
 #include "ops/layout.h"
 #include "ops/memory.h"
+#include "ops/packed_layer.h"
 #include "ops/twins.h"
 
 namespace intel_ext::ops {
@@ -40,19 +41,12 @@ at::Tensor multiply_packed(const at::Tensor& left, const at::Tensor& right, int6
   const int64_t rows = left.numel() / inner, columns = right.numel() / inner;
   const cpu::Filter filter = {1, inner, columns, 1, dtype_of(left)};
   at::Tensor out = empty_result({rows, columns}, dtype);
-  const at::Tensor packed = empty_result({kernels().packed_bytes(filter)}, at::kByte);
-  kernels().pack_transposed(filter, {right.const_data_ptr(), dtype_of(right), columns},
-                            packed.mutable_data_ptr(), threads());
   const cpu::Axis tokens = {rows, rows, 1, 1, 0, 1, inner};
-  launch({cpu::Convolution{left.const_data_ptr(),
-                           filter.compute,
-                           1,
-                           0,
-                           {},
-                           tokens,
-                           filter,
-                           packed.const_data_ptr()},
-          BoundEpilogue(kLinear, {}, out, 1).get()});
+  run_packed({left.const_data_ptr(), filter.compute, 1, 0, {}, tokens, filter, nullptr},
+             BoundEpilogue(kLinear, {}, out, 1).get(), nullptr, [&](void* to) {
+               kernels().pack_transposed(filter, {right.const_data_ptr(), dtype_of(right), columns},
+                                         to, threads());
+             });
   return out;
 }
 

@@ -1,0 +1,62 @@
+#include "ops/packed_layer.h"
+
+#include "cpu/table.h"
+#include "ops/host.h"
+#include "ops/memory.h"
+#include "ops/route.h"
+#include "ops/weight_cache.h"
+
+namespace intel_ext::ops {
+
+void run_packed(cpu::Convolution c, const Tail& tail, const at::Tensor* owner,
+                c10::function_ref<void(void*)> pack) {
+  using enum cpu::Method;
+  const cpu::Kernels& k = kernels();
+  const cpu::Filter& f = c.filter;
+  if (owner && !can_be_watched(*owner)) owner = nullptr;
+  if (const auto scaling = integer_scaling(owner)) c.method = k.choose_for_convolution(c, *scaling);
+
+  const auto room = [&](int64_t bytes) {
+    return owner ? empty_bytes(bytes) : empty_result({bytes}, at::kByte);
+  };
+  const auto make_panels = [&] {
+    at::Tensor panels = room(k.packed_bytes(f));
+    pack(panels.mutable_data_ptr());
+    return panels;
+  };
+  // Integers are marked by their dtype. Weights that they do not suit become `otherwise`.
+  const auto scale = [&](const at::Tensor& panels, const at::Tensor& otherwise) {
+    const at::Tensor scaled = room(k.scaled_bytes(f, c.method));
+    const bool suits =
+        k.scale_weights(f, c.method, panels.const_data_ptr(), scaled.mutable_data_ptr(), threads());
+    return suits ? scaled.view(at::kShort) : otherwise;
+  };
+  const auto prepare = [&](Form::Kind kind, c10::function_ref<at::Tensor()> make) {
+    const Form form = {kind, scalar_type_of(f.compute), &k, f.groups, f.far_apart};
+    return prepared_weight(owner ? *owner : at::Tensor(), form, owner, make);
+  };
+
+  at::Tensor panels, scaled;
+  if (c.method == int16) {
+    scaled = panels = prepare(Form::Kind::int16, [&] {
+      const at::Tensor floats = make_panels();
+      return scale(floats, floats);
+    });
+  } else {
+    panels = prepare(Form::Kind::panels, make_panels);
+    if (c.method == int16_winograd)
+      scaled = prepare(Form::Kind::transformed, [&] { return scale(panels, empty_bytes(0)); });
+  }
+  if (!scaled.defined() || scaled.scalar_type() != at::kShort) c.method = direct;
+  if (c.method != direct) c.scaled = scaled.const_data_ptr();
+  if (c.method != int16) c.packed = panels.const_data_ptr();
+  if (launch({c, tail})) return;
+
+  // An input that is not finite, or nearly so, is too rare to keep a second copy for.
+  owner = nullptr;
+  panels = prepare(Form::Kind::panels, make_panels);
+  std::tie(c.packed, c.method) = std::pair(panels.const_data_ptr(), direct);
+  launch({c, tail});
+}
+
+}  // namespace intel_ext::ops
