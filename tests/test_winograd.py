@@ -179,3 +179,57 @@ def test_it_has_a_switch_and_needs_no_memory(no_grad, route):
     optimized = intel_ext.optimize(model)
     assert not torch.equal(optimized(x), direct)
     assert _C.kept_bytes(optimized.weight) == model.weight.nbytes
+
+
+def weight_gradients(call, upstream):
+    """(ours, the direct product's, the exact one), in fp32 whatever the operands are rounded to."""
+    weight = call["weight"].float().clone().requires_grad_()
+    call = {key: call[key] for key in ("input", "padding", "dtype") if key in call}
+    results = [convolution(**call, weight=weight, winograd=on) for on in (True, False)]
+    upstream = upstream.to(results[0].dtype)
+    wide = weight.detach().double().requires_grad_()
+    rounded = call | {"input": call["input"].to(results[0].dtype), "dtype": None}
+    (exact,) = torch.autograd.grad(reference.convolution(**rounded, weight=wide), wide, upstream)
+    return *(torch.autograd.grad(result, weight, upstream)[0] for result in results), exact
+
+
+@settings(max_examples=20)
+@given(call=calls(), count=st.sampled_from([1, 2, 5]), dtype=st.sampled_from(DTYPES))
+def test_the_weights_gradient_matches_stock(target, threads, call, count, dtype):
+    threads(count)
+    call |= {"padding": call["padding"][:2], "dtype": dtype}
+    shape = convolution(call["input"], call["weight"], padding=call["padding"], dtype=dtype).shape
+    ours, _, exact = weight_gradients(call, torch.randn(shape))
+    reference.assert_close(ours, exact)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("side", "channels"), [(60, 32), (16, 140)])
+def test_the_weights_gradient_uses_it_on_rectified_inputs(target, threads, dtype, side, channels):
+    threads(2)
+    call = dense_call(channels, side) | {"dtype": dtype}
+    call["input"] = call["input"].relu()
+    ours, direct, exact = weight_gradients(call, torch.randn(1, channels, side, side))
+    assert not torch.equal(ours, direct)
+    assert relative_difference(ours, exact) < 6e-6
+
+
+@pytest.mark.parametrize("channels", [1, 64])
+@pytest.mark.parametrize("marker", [-9999, 1e30, torch.inf, torch.nan])
+def test_a_marker_that_the_loss_leaves_out_stays_out_of_the_weights_gradient(
+    target, channels, marker
+):
+    call, upstream = dense_call(), torch.randn(1, 64, 32, 32)
+    call["input"][:, :channels, 6:8, 11], upstream[:, :, 5:9, 10:13] = marker, 0
+    ours, _, exact = weight_gradients(call, upstream)
+    assert torch.equal(ours.isfinite(), exact.isfinite())
+    reference.assert_close(ours.nan_to_num(0, 0, 0), exact.nan_to_num(0, 0, 0))
+
+
+def test_taps_that_meet_no_gradient_get_exactly_none(target):
+    call, upstream = dense_call(), torch.randn(1, 64, 32, 32)
+    call["input"][:, :, ::2], upstream[:, :, 1::2], upstream[:, 5] = 0, 0, 0
+    ours, direct, exact = weight_gradients(call, upstream)
+    assert not torch.equal(ours, direct)
+    assert not ours[exact == 0].any()
+    reference.assert_close(ours, exact)

@@ -51,4 +51,12 @@ struct TailGradient {
   float* sums = nullptr;
 };
 
+// Of a convolution's weight, as a sum of `pieces`.
+struct WeightGradient {
+  Convolution convolution;
+  const void* gradient;  // of its result: dense, channels-last, and in the input's dtype
+  int64_t pieces;
+  float* out;  // [piece][output][tap][input]
+};
+
 }  // namespace intel_ext::cpu

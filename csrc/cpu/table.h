@@ -8,6 +8,7 @@ namespace intel_ext::cpu {
 // gradients.h
 struct Moments;
 struct TailGradient;
+struct WeightGradient;
 // detection.h
 struct Regions;
 struct Suppression;
@@ -96,6 +97,10 @@ struct Kernels {
   int64_t (*scaled_bytes)(const Filter&, Method);
   // Returns false for weights that integers do not suit.
   bool (*scale_weights)(const Filter&, Method, const void* packed, void* scaled, const Threads&);
+  // By Winograd's algorithm. There are no pieces where that does not win, and it returns false
+  // where it would lose precision.
+  int64_t (*weight_gradient_pieces)(const Convolution&, const Threads&);
+  bool (*weight_gradient)(const WeightGradient&, const Threads&);
 };
 
 }  // namespace intel_ext::cpu

@@ -14,6 +14,8 @@ Method convolution(const Convolution&, const Epilogue&, const Threads&);
 Method linear(const Linear&, const Epilogue&, const Threads&);
 Method choose_for_convolution(const Convolution&, Scaling);
 Method choose_for_linear(const Linear&, Scaling);
+int64_t weight_gradient_pieces(const Convolution&, const Threads&);
+bool weight_gradient(const WeightGradient&, const Threads&);
 void moments(const Moments&, const Threads&);
 void tail_gradient(const TailGradient&, const Threads&);
 void bernoulli(Twister&, double, const MutableRows&, int64_t);
@@ -87,6 +89,8 @@ extern const Kernels kKernels = {kLanes,
                                  choose_for_convolution,
                                  choose_for_linear,
                                  scaled_bytes,
-                                 scale_weights};
+                                 scale_weights,
+                                 weight_gradient_pieces,
+                                 weight_gradient};
 
 }  // namespace intel_ext::cpu::INTEL_EXT_TARGET

@@ -31,32 +31,6 @@ constexpr float kDoubtfulPixel = 0x1p-3f;
 // many.
 constexpr int64_t kPixelsPerMend = 8;
 
-template <Dtype kDtype, bool kWhole>
-INTEL_EXT_INLINE void transform_cell(const char* const (&pixels)[kPoints][kPoints], int64_t channel,
-                                     int64_t count, Dtype rounding, float* to, int64_t plane) {
-  Vec half[kPoints][kPoints];
-  for (int x = 0; x < kPoints; ++x) {
-    Vec d[kPoints];
-    INTEL_EXT_UNROLL
-    for (int y = 0; y < kPoints; ++y) {
-      d[y] = load(element(pixels[x][y], kDtype, channel), kDtype, kWhole ? kLanes : count);
-    }
-    if (rounding != Dtype::f32) {
-      INTEL_EXT_UNROLL
-      for (int y = 0; y < kPoints; ++y) d[y] = round_to(d[y], rounding);
-    }
-    transform_input(d, half[x]);
-  }
-  for (int y = 0; y < kPoints; ++y) {
-    Vec d[kPoints], t[kPoints];
-    INTEL_EXT_UNROLL
-    for (int x = 0; x < kPoints; ++x) d[x] = half[x][y];
-    transform_input(d, t);
-    INTEL_EXT_UNROLL
-    for (int x = 0; x < kPoints; ++x, to += plane) store(to, t[x]);
-  }
-}
-
 // Writes the planes of one pair of points, for some inputs of a whole panel.
 template <Dtype kDtype, int kPair>
 void transform_filters(const PackedVector<kDtype> weights, Span inputs, int64_t width, float* to,
@@ -113,7 +87,7 @@ class Worker {
     }
     for (int64_t cell = 0; cell < block_.count;) {
       const int64_t count =
-          min(block_.count - cell, plan_.across - (block_.first + cell) % plan_.across);
+          min(block_.count - cell, plan_.cells.across - (block_.first + cell) % plan_.cells.across);
       finish_cells({cell, count}, panel);
       cell += count;
     }
@@ -124,24 +98,7 @@ class Worker {
   }
 
  private:
-  struct Corner {
-    int64_t image, y, x;
-  };
-
-  Corner corner(int64_t cell) const {
-    const int64_t index = block_.first + cell;
-    const int64_t row = index / plan_.across;
-    return {row / plan_.down, row % plan_.down * kOutputs, index % plan_.across * kOutputs};
-  }
-
-  // The channels at a position of the padded input.
-  const char* input_at(int64_t image, int64_t y, int64_t x) const {
-    const int64_t row = y - c_.height.padding, column = x - c_.width.padding;
-    if (row < 0 || row >= c_.height.input || column < 0 || column >= c_.width.input) return zeros_;
-    return element(
-        c_.input, c_.input_dtype,
-        image * c_.batch_stride + row * c_.height.input_stride + column * c_.width.input_stride);
-  }
+  Corner corner(int64_t cell) const { return plan_.cells.corner(block_.first + cell); }
 
   bool enter_block(Span block) {
     if (block.first == block_.first) return true;
@@ -160,22 +117,14 @@ class Worker {
   bool transform_inputs() const {
     const Dtype rounding = plan_.scaled ? Dtype::f32 : rounding_for(kDtype, c_.filter.compute);
     for (int64_t cell = 0; cell < block_.count; ++cell) {
-      const Corner at = corner(cell);
-      const char* pixels[kPoints][kPoints];
-      for (int x = 0; x < kPoints; ++x) {
-        for (int y = 0; y < kPoints; ++y) pixels[x][y] = input_at(at.image, at.y + y, at.x + x);
-      }
+      const CellInput input(c_, corner(cell), zeros_);
       float* const row = inputs_ + cell * plan_.row_bytes / 4;
       const Blocks& blocks = plan_.scaled_panels.blocks;
       for (int64_t block = 0; block < (plan_.scaled ? blocks.count : 1); ++block) {
         const auto [first, count] = plan_.scaled ? blocks[block] : Span{0, c_.filter.inputs};
         float* const to = plan_.scaled ? floats_ : row;
         const int64_t plane = plan_.scaled ? float_plane_ : input_plane_;
-        int64_t j = 0;
-        for (; j + kLanes <= count; j += kLanes)
-          transform_cell<kDtype, true>(pixels, first + j, kLanes, rounding, to + j, plane);
-        if (j < count)
-          transform_cell<kDtype, false>(pixels, first + j, count - j, rounding, to + j, plane);
+        input.transform<kDtype>({first, count}, rounding, to, plane);
         if (plan_.scaled && !scale_rows({floats_, Dtype::f32, plane}, kPlanes, count,
                                         plan_.scaled_panels.balance(c_.scaled) + first,
                                         {reinterpret_cast<char*>(row) + 2 * first, input_plane_ * 4,
@@ -323,8 +272,8 @@ class Worker {
     const int64_t inputs = c_.filter.inputs, steps = plan_.panels.steps;
     for (int64_t tap = 0; tap < c_.filter.taps; ++tap) {
       convert(window_ + tap * inputs, Dtype::f32,
-              input_at(at.image, at.y + tap / 3, at.x + tap % 3), c_.input_dtype, inputs,
-              c_.filter.compute);
+              input_at(c_, {at.image, at.y + tap / 3, at.x + tap % 3}, zeros_), c_.input_dtype,
+              inputs, c_.filter.compute);
     }
     Ints filled = {};
     for (int64_t i = 0; i < steps; i += kLanes)

@@ -3,6 +3,7 @@
 
 #include "cpu/target/scaled_weights.h"
 #include "cpu/target/winograd_filters.h"
+#include "cpu/target/winograd_inputs.h"
 
 namespace intel_ext::cpu::INTEL_EXT_TARGET::winograd {
 
@@ -30,9 +31,7 @@ struct Plan {
       : panels(c.filter),
         scaled_panels(c.filter, Method::int16_winograd),
         scaled(method == Method::int16_winograd),
-        across(ceil_div(c.width.output, kOutputs)),
-        down(ceil_div(c.height.output, kOutputs)),
-        cells(c.batch * down * across),
+        cells(c),
         channels(round_up(c.filter.inputs, kLanes)),
         row_bytes(scaled ? 2 * round_up(channels, 2 * kLanes) : 4 * channels),
         slab_steps(
@@ -41,7 +40,7 @@ struct Plan {
     const double vectors = panels.padded_outputs / kLanes;
     // Fewer than 4 rows wait on FMA latency.
     const double products =
-        kPlanes * inputs * vectors * max(cells, 4) / (scaled ? integer_rate() : 1);
+        kPlanes * inputs * vectors * max(cells.count, 4) / (scaled ? integer_rate() : 1);
     workers = workers_for(threads, products);
     // A block's transformed input is read once for each panel, slowly enough to come from L3.
     const int64_t most = clamp(2 * l2_bytes() / (kPlanes * row_bytes), kFewestCells, kMostCells);
@@ -49,13 +48,14 @@ struct Plan {
     // transform all its input.
     const auto overhead = [&](int64_t count) {
       return count * inputs * vectors * (scaled ? kReadingCost : kFilterCost) +
-             double(cells) * (channels / kLanes) * (kInputCost + scaled * kScalingCost) *
+             double(cells.count) * (channels / kLanes) * (kInputCost + scaled * kScalingCost) *
                  (count + workers - gcd(count, workers)) / count;
     };
-    const int64_t fewest = ceil_div(cells, most);
-    const int64_t even = min(cells, round_up(fewest, workers));
-    blocks = {cells, ceil_div(cells, overhead(even) < overhead(fewest) ? even : fewest)};
-    cost = products + overhead(blocks.count) + cells * vectors * kOutputCost;
+    const int64_t fewest = ceil_div(cells.count, most);
+    const int64_t even = min(cells.count, round_up(fewest, workers));
+    blocks = {cells.count,
+              ceil_div(cells.count, overhead(even) < overhead(fewest) ? even : fewest)};
+    cost = products + overhead(blocks.count) + cells.count * vectors * kOutputCost;
   }
 
   static int64_t gcd(int64_t a, int64_t b) { return b == 0 ? a : gcd(b, a % b); }
@@ -63,9 +63,7 @@ struct Plan {
   Panels panels;
   ScaledPanels scaled_panels;
   bool scaled;
-  int64_t across;  // cells
-  int64_t down;
-  int64_t cells;
+  Cells cells;
   int64_t channels;    // of the input, in whole vectors
   int64_t row_bytes;   // of one plane of one cell's transformed input
   int64_t slab_steps;  // in floats

@@ -7,6 +7,7 @@
 #include <ATen/ops/threshold_backward.h>
 #include <c10/core/GradMode.h>
 
+#include "cpu/gradients.h"
 #include "cpu/table.h"
 #include "ops/bound_epilogue.h"
 #include "ops/cpu_ops.h"
@@ -169,12 +170,31 @@ at::Tensor input_gradient(const at::Tensor& gradient, const at::Tensor& weight,
   return whole;
 }
 
+// As [output][tap][input], or undefined if the direct product is better.
+at::Tensor winograd_weight_gradient(const at::Tensor& gradient, cpu::Convolution c) {
+  const cpu::Kernels& k = unrecorded_kernels();
+  const int64_t pieces = k.weight_gradient_pieces(c, threads());
+  if (pieces == 0) return {};
+  const cpu::Filter& f = c.filter;
+  c.width.input_stride = f.inputs;
+  c.height.input_stride = c.width.input * f.inputs;
+  c.batch_stride = c.height.input * c.height.input_stride;
+  const at::Tensor out = empty_result({pieces, f.outputs, f.taps * f.inputs}, at::kFloat);
+  if (!k.weight_gradient({c, gradient.const_data_ptr(), pieces, out.mutable_data_ptr<float>()},
+                         threads())) {
+    return {};
+  }
+  return pieces == 1 ? out.squeeze(0) : out.sum(0);
+}
+
 at::Tensor weight_gradient(const at::Tensor& gradient, const at::Tensor& input,
                            const cpu::Convolution& c) {
   const cpu::Filter& f = c.filter;
-  return times_input(gradient, input, f.outputs, f.taps * f.inputs, is_pointwise(c) ? nullptr : &c)
-      .view({f.outputs, c.height.kernel, c.width.kernel, f.inputs})
-      .permute({0, 3, 1, 2});
+  at::Tensor sums = winograd_weight_gradient(gradient, c);
+  if (!sums.defined())
+    sums =
+        times_input(gradient, input, f.outputs, f.taps * f.inputs, is_pointwise(c) ? nullptr : &c);
+  return sums.view({f.outputs, c.height.kernel, c.width.kernel, f.inputs}).permute({0, 3, 1, 2});
 }
 
 LayerGradients stock_gradients(const LayerBackward& b, const ConvolutionShape& s, bool transposed,
@@ -262,6 +282,7 @@ LayerGradients convolution_gradients(const LayerBackward& b, const ConvolutionSh
   if (our_weight) {
     const at::Tensor input = to_channels_last(b.input);
     c.input = input.const_data_ptr();
+    c.winograd = b.policy.winograd;
     results.weight = as_given(weight_gradient(b.gradient, input, c));
   }
   return results;
