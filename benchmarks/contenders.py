@@ -77,7 +77,9 @@ def openvino(start: Start) -> Run:
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": start.threads,
-        "INFERENCE_PRECISION_HINT": "bf16" if start.dtype == torch.bfloat16 else "f32",
+        "INFERENCE_PRECISION_HINT": {torch.bfloat16: "bf16", torch.float16: "f16"}.get(
+            start.dtype, "f32"
+        ),
     }
     compiled = sys.modules["openvino"].Core().compile_model(start.model, "CPU", settings)
     request, feed = compiled.create_infer_request(), [start.input.numpy()]
@@ -161,7 +163,7 @@ def main(name: str, folder: Path, dtype: torch.dtype, threads: int, output_file:
     else:
         # Text models are mapped, as `from_pretrained` and ONNX Runtime map them.
         model = torch.load(folder / "model.pt", weights_only=False, mmap=input.dim() == 2)
-    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
+    with torch.no_grad(), torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
         start = time.perf_counter()
         run = begin(Start(model, input, dtype, threads))
         output = run()

@@ -21,7 +21,7 @@ import results
 import torch
 from ceiling import Ceiling
 from contenders import CONTENDERS
-from workloads import WORKLOADS
+from workloads import SUITE, WORKLOADS
 
 from intel_ext import _C
 from intel_ext.cli.info import cpu_name
@@ -31,7 +31,7 @@ HERE = Path(__file__).parent
 # Idle threads spin for a while, and would slow the next contender.
 PAUSE_SECONDS = 0.15
 # From stock fp32. Random weights amplify rounding far more than trained ones do.
-LARGEST_DIFFERENCE = {"float32": 2e-3, "bfloat16": 0.8}
+LARGEST_DIFFERENCE = {"float32": 2e-3, "bfloat16": 0.8, "float16": 0.1}
 
 
 class Entrant:
@@ -109,7 +109,7 @@ def race(workload: str, options: argparse.Namespace, ceiling: Ceiling) -> list[d
         entrants = []
         for dtype in options.dtypes:
             for name in options.contenders:
-                if (name, dtype) != ("onnxruntime", "bfloat16"):  # it has no bf16 on x86
+                if name != "onnxruntime" or dtype == "float32":  # it has no bf16 on x86
                     print(f"{workload} {dtype}: starting {name}", file=sys.stderr)
                     entrants.append(Entrant(name, files, dtype, options, folder))
                     stack.enter_context(entrants[-1].process)
@@ -125,6 +125,7 @@ def race(workload: str, options: argparse.Namespace, ceiling: Ceiling) -> list[d
     for entrant in entrants:
         first = next(e for e in entrants if e.dtype == entrant.dtype)
         low, middle, high = ratio_quartiles(entrant.turns, first.turns)
+        widest = next(e for e in entrants if e.name == entrant.name)
         seconds = statistics.median(entrant.turns)
         rate = statistics.median(ceilings[entrant.dtype])
         rows.append(
@@ -135,6 +136,7 @@ def race(workload: str, options: argparse.Namespace, ceiling: Ceiling) -> list[d
                 "milliseconds": seconds * 1e3,
                 "ratio": middle,
                 "ratio_quartiles": [low, high],
+                "gain_from_dtype": ratio_quartiles(widest.turns, entrant.turns)[1],
                 "ceiling_gflops": rate / 1e9,
                 "share_of_ceiling": operations / seconds / rate,
                 **entrant.figures,
@@ -152,7 +154,7 @@ def installed(ipex_python: str | None) -> list[str]:
 def main() -> None:
     native_bf16 = torch.cpu.get_capabilities().get("avx512_bf16", False)
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=SUITE)
     parser.add_argument(
         "--contenders",
         nargs="+",
@@ -161,7 +163,7 @@ def main() -> None:
     parser.add_argument(
         "--dtypes",
         nargs="+",
-        choices=["float32", "bfloat16"],
+        choices=list(LARGEST_DIFFERENCE),
         default=["float32", "bfloat16"] if native_bf16 else ["float32"],
     )
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())

@@ -63,6 +63,10 @@ def show(record: dict[str, Any], chart: Path) -> None:
     time = "{milliseconds:.1f} ({share_of_ceiling:.0%})"
     _table("ms (share of the ceiling)", lines, names, time.format_map)
     _table(f"times {names[0]} (quartiles)", lines, names[1:], _spread)
+    if len({row["dtype"] for row in record["rows"]}) > 1:
+        _table(
+            "times as fast as in the first dtype", lines, names, "{gain_from_dtype:.2f}".format_map
+        )
     start = "{first_result_seconds:.1f}, {peak_megabytes:.0f}"
     _table("first result in s, peak MB", lines, names, start.format_map)
     _table("difference from stock", lines, names, "{difference:.0e}".format_map)

@@ -16,9 +16,39 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from contenders import megabytes
+from torch import nn
 
 CONTENDERS = ("intel_ext", "eager", "channels_last", "inductor")
-WORKLOADS = ("resnet50", "bert-base", "resnet18", "mobilenet_v3_large")
+WORKLOADS = ("resnet50", "bert-base", "resnet18", "mobilenet_v3_large", "unet")
+
+
+class UNet(nn.Module):
+    """Ronneberger's, with batch norms and half the channels."""
+
+    def __init__(self, widths: tuple[int, ...] = (32, 64, 128, 256, 512)) -> None:
+        super().__init__()
+        self.down = nn.ModuleList(map(self._stage, (3, *widths), widths))
+        narrower = widths[-2::-1]
+        self.widen = nn.ModuleList(nn.ConvTranspose2d(2 * n, n, 2, 2) for n in narrower)
+        self.up = nn.ModuleList(self._stage(2 * n, n) for n in narrower)
+        self.head = nn.Conv2d(widths[0], 2, 1)
+
+    @staticmethod
+    def _stage(inputs: int, outputs: int) -> nn.Module:
+        layers: list[nn.Module] = []
+        for n in (inputs, outputs):
+            convolution = nn.Conv2d(n, outputs, 3, padding=1, bias=False)
+            layers += [convolution, nn.BatchNorm2d(outputs), nn.ReLU()]
+        return nn.Sequential(*layers)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        skips: list[torch.Tensor] = []
+        for stage in self.down:
+            skips.append(stage(F.max_pool2d(skips[-1], 2) if skips else x))
+        x = skips.pop()
+        for widen, stage in zip(self.widen, self.up, strict=True):
+            x = stage(torch.cat([skips.pop(), widen(x)], 1))
+        return self.head(x)
 
 
 def load(name: str) -> tuple[Any, torch.optim.Optimizer, torch.Tensor, torch.Tensor]:
@@ -29,6 +59,10 @@ def load(name: str) -> tuple[Any, torch.optim.Optimizer, torch.Tensor, torch.Ten
         model = BertForSequenceClassification(BertConfig())
         optimizer = torch.optim.AdamW(model.parameters(), 2e-5)
         return model, optimizer, torch.randint(1000, 30000, (8, 128)), torch.randint(2, (8,))
+    if name == "unet":
+        model = UNet()
+        optimizer = torch.optim.Adam(model.parameters(), 1e-4)
+        return model, optimizer, torch.randn(4, 3, 128, 128), torch.randint(2, (4, 128, 128))
     import torchvision
 
     model = torchvision.models.get_model(name)

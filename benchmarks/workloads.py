@@ -44,6 +44,15 @@ def _bert(tokens: int, **sizes: int) -> Workload:
     return _HiddenStates(model), torch.randint(1000, 30000, (1, tokens))
 
 
+def _vae_decoder() -> Workload:
+    """Stable Diffusion's, for an image of 128 by 128."""
+    from diffusers.models.autoencoders.vae import Decoder
+
+    widths = (128, 256, 512, 512)
+    model = Decoder(4, 3, ("UpDecoderBlock2D",) * len(widths), widths)
+    return model, torch.randn(1, 4, 16, 16)
+
+
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "resnet50-b1": partial(_image_model, "resnet50", 1),
     "resnet50-b16": partial(_image_model, "resnet50", 16),
@@ -57,6 +66,8 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
         _bert, 32, hidden_size=384, num_hidden_layers=6, intermediate_size=1536
     ),
 }
+SUITE = list(WORKLOADS)
+WORKLOADS["vae-decoder"] = _vae_decoder
 
 
 def load(name: str) -> Workload:
