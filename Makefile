@@ -51,7 +51,7 @@ sanitize: .venv/requirements
 	  $(BIN)/python -m pytest --capture=sys $(abspath $(SANITIZED_TESTS)) $(PYTEST_ARGS)
 
 # The short run, without torch.
-sanitize-kernels: .venv/requirements
+sanitize-kernels: .venv/builders
 	$(BIN)/cmake -S tests/kernels -B build/sanitize/kernels -G Ninja -DINTEL_EXT_SANITIZE=ON
 	$(BIN)/cmake --build build/sanitize/kernels
 	UBSAN_OPTIONS=print_stacktrace=1 build/sanitize/kernels/check
@@ -95,8 +95,13 @@ format: .venv/requirements
 clean:
 	rm -rf build intel_ext/*.so intel_ext/lib intel_ext/share intel_ext/include intel_ext/_build_info.py
 
-.venv/requirements: requirements-dev.txt
+# Enough to compile the kernels while the rest is installed.
+.venv/builders: requirements-dev.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -c $< cmake ninja
+	touch $@
+
+.venv/requirements: requirements-dev.txt .venv/builders
 	$(BIN)/pip install -r $<
 	touch $@
 

@@ -1,6 +1,6 @@
 """GFLOP/s of single layers on each route, with cold weights as in a real model.
 
-The choices in csrc/ops/route.cpp rest on this.
+The choices in csrc/ops/route.cpp and csrc/cpu/target/methods.cpp rest on this.
 """
 
 import argparse
@@ -33,7 +33,7 @@ CONVOLUTION = [
     (28, 240, 240, 3, 1, 10), (56, 128, 64, 3, 1, 64), (56, 32, 64, 3, 1, 32),
     (56, 64, 64, 3, 1, 32), (112, 64, 3, 3, 1, 1), (112, 64, 1, 3, 1, 1),
 ]  # fmt: skip
-ROUTES = ("intel_ext", "onednn", "stock")
+ROUTES = ("intel_ext", "int16", "onednn", "stock")
 COLD_BYTES = 96 << 20  # more than the last-level cache
 
 
@@ -44,7 +44,7 @@ def rates(
     first = torch.randn(shape)
     flops = 2 * eager(first.to(dtype)).numel() * first[0].numel()
     count = max(2, min(COLD_BYTES // first.nbytes, int(2e9 // flops), 200))
-    contenders = [(route, ours, [first.clone() for _ in range(count)]) for route in ROUTES[:2]]
+    contenders = [(route, ours, [first.clone() for _ in range(count)]) for route in ROUTES[:3]]
     cast = [first.to(dtype, copy=True) for _ in range(count)]
     contenders += [("stock", ours, cast), (None, eager, cast)]
     times: list[list[float]] = [[] for _ in contenders]

@@ -82,10 +82,8 @@ def main() -> None:
                     under = (_output(model, inputs) - exact).norm() / stocks
                 alone = (_output(model, inputs) - exact).norm() / stocks
                 methods = Counter(g.method for g in intel_ext.explain(model, **inputs).fused)
-                print(
-                    f"| {name} | {dtype} | {target} | {under:.2f} | {alone:.2f} | {dict(methods)} |",
-                    flush=True,
-                )
+                cells = name, dtype, target, f"{under:.2f}", f"{alone:.2f}", dict(methods)
+                print("", *cells, "", sep=" | ", flush=True)
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ def run(call):
 
 
 def assert_as_accurate_as_autocast(ours, call, each=()):
-    """Overall, and at `each` position on those axes. Autocast rounds the operands and the result."""
+    """Overall, and at `each` position on those axes. Autocast rounds operands and result."""
     exact, stock = (
         getattr(reference, op_of(call))(**call | {"dtype": dtype})
         for dtype in (torch.double, call["dtype"])
