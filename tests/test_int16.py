@@ -1,5 +1,7 @@
 """Low precision by products of scaled 16-bit integers."""
 
+from collections import Counter
+
 import pytest
 import reference
 import torch
@@ -79,15 +81,26 @@ def along(tensor, axis, values):
     return tensor * values.view([-1 if i == axis else 1 for i in range(tensor.dim())])
 
 
-@settings(max_examples=120)
-@given(
-    call=st.one_of(linear_calls(), convolution_calls(), winograd_calls()),
-    dtype=st.sampled_from([BF16, F16]),
-    count=st.sampled_from([1, 2, 7]),
-    at_end=st.booleans(),
-)
-def test_any_layer_is_within_a_rounding_of_exact(integers, threads, call, dtype, count, at_end):
-    threads(count)
+def test_any_layer_is_within_a_rounding_of_exact(integers, threads):
+    methods = Counter()
+
+    @settings(max_examples=120)
+    @given(
+        call=st.one_of(linear_calls(), convolution_calls(), winograd_calls()),
+        dtype=st.sampled_from([BF16, F16]),
+        count=st.sampled_from([1, 2, 7]),
+        at_end=st.booleans(),
+    )
+    def check(call, dtype, count, at_end):
+        threads(count)
+        assert_within_a_rounding(call, dtype, count, at_end)
+        methods[_C.take_last_method()] += 1
+
+    check()
+    assert min(methods["int16"], methods["int16 winograd"]) >= 10
+
+
+def assert_within_a_rounding(call, dtype, count, at_end):
     op = "linear" if call["weight"].dim() == 2 else "convolution"
     call = call | {"dtype": dtype, "out_dtype": torch.float32}
     call |= {name: call[name].to(dtype) for name in ("input", "weight") if count > 1}
@@ -142,7 +155,8 @@ def test_channels_may_differ_by_orders_of_magnitude(integers, name, dtype, sprea
     if kind != "outlier inputs":
         call["weight"] = along(call["weight"], 1, 1 / sizes if "opposite" in kind else sizes)
     ours, method = run(call)
-    assert method == LAYERS[name][0] or name == "in place"  # which checks, and may give up
+    # The first checks its sums, and may give up. In the second, weights underflow and leave holes.
+    assert method == LAYERS[name][0] or name == "in place" or (dtype, spread) == (F16, 3)
     assert_as_accurate_as_autocast(ours, call)
 
 
@@ -165,7 +179,9 @@ def test_rows_of_any_size_keep_their_own_precision(integers, name, dtype):
 def test_tiny_and_huge_operands_are_as_accurate(integers, name, operand, size):
     call = layer(name, BF16)
     call[operand] *= size
-    assert_as_accurate_as_autocast(run(call)[0], call)
+    ours, method = run(call)
+    assert method == LAYERS[name][0] or not 1e-15 < size < 1e15
+    assert_as_accurate_as_autocast(ours, call)
 
 
 @EVERY_LAYER
@@ -195,7 +211,9 @@ def test_a_marker_in_a_channel_that_is_not_read_changes_nothing(integers, name):
     call["weight"][:, 7] = 0
     before = run(call)[0]
     call["input"][:, 7] = -1e30
-    assert torch.equal(run(call)[0], before)
+    after, method = run(call)
+    assert method == LAYERS[name][0]
+    assert torch.equal(after, before)
 
 
 @pytest.mark.parametrize("name", ["strided", "winograd"])
@@ -218,6 +236,70 @@ def test_weights_that_select_are_multiplied_as_floats(integers, name, dtype):
     ours, method = run(call)
     assert "int16" not in method
     reference.assert_close(ours[:, 1:], getattr(reference, op_of(call))(**call)[:, 1:])
+
+
+@EVERY_LAYER
+@pytest.mark.parametrize("holes", ["a few rows", "diagonal", "pruned", "among rows of zeros"])
+@pytest.mark.parametrize("marker", [-999, 3e4])
+def test_a_marker_stays_out_of_outputs_whose_weight_for_it_is_zero(
+    integers, name, dtype, holes, marker
+):
+    call = layer(name, dtype)
+    weight = call["weight"]
+    if holes == "diagonal":
+        weight[range(40), range(40)] = 0
+    elif holes == "pruned":
+        weight *= torch.rand(weight.shape) > 0.1
+    elif holes == "among rows of zeros":
+        weight[:5], weight[8:] = 0, 0
+    weight[7 if holes == "diagonal" else slice(5, 8), 7] = 0
+    call["input"][:, 7] = marker
+    ours = run(call)[0]
+    assert_as_accurate_as_autocast(ours[:, 7:8], call | {"weight": weight[7:8]})
+
+
+@EVERY_LAYER
+@pytest.mark.parametrize("size", [1e-5, 1e-20])
+def test_dead_outputs_do_not_hide_a_channel_that_is_large_in_opposite_ways(
+    integers, name, dtype, size
+):
+    call = layer(name, dtype)
+    call["weight"][:, 7] /= 1000
+    call["weight"][:4] = torch.randn_like(call["weight"][:4]) * size
+    call["input"][:, 7] *= 1000
+    assert_as_accurate_as_autocast(run(call)[0], call)
+
+
+@pytest.mark.parametrize("name", ["packed", "pointwise", "winograd"])
+def test_outputs_whose_large_weights_meet_only_zeros_keep_their_precision(integers, name):
+    call = layer(name, BF16)
+    call["weight"][:8, 4:] /= 1000
+    call["input"][:, :4] = 0
+    assert_as_accurate_as_autocast(run(call)[0][:, :8], call | {"weight": call["weight"][:8]})
+
+
+def test_pruned_filters_on_sparse_inputs_keep_their_zeros(integers):
+    call = layer("winograd", BF16)
+    call["input"] *= torch.rand(call["input"].shape) < 3e-4
+    call["weight"] *= torch.rand(call["weight"].shape) > 0.1
+    assert not run(call)[0][reference.convolution(**call) == 0].any()
+
+
+@pytest.mark.parametrize("name", ["packed", "in place", "pointwise"])
+def test_weights_that_come_in_fp16_leave_no_room_and_are_multiplied_as_floats(integers, name):
+    call = layer(name, F16)
+    call |= {"input": (call["input"] + 10).half(), "weight": call["weight"].half()}
+    ours, method = run(call)
+    assert method == "direct"
+    assert_as_accurate_as_autocast(ours, call)
+
+
+def test_layers_of_different_geometry_share_a_weight_without_packing_it_again(integers):
+    call, kept = layer("winograd", BF16), []
+    for dilation in (1, 2, 1, 2):
+        assert "int16" in run(call | {"dilation": [dilation]})[1]
+        kept.append(_C.kept_bytes(call["weight"]))
+    assert kept[1] == kept[2] == kept[3]
 
 
 def test_a_row_that_fails_its_check_is_mended_alone(integers):

@@ -18,7 +18,7 @@ namespace {
 
 void run_on_weight(const Layer& layer, const cpu::Convolution& c, const Tail& tail) {
   const at::Tensor& weight = layer.operands.weight;
-  run_packed(c, tail, layer.policy.prepack ? &weight : nullptr, [&](void* to) {
+  run_packed(c, tail, weight, layer.policy.prepack, [&](void* to) {
     const bool channels_last = !weight.is_contiguous() && is_dense_channels_last(weight);
     const at::Tensor dense = channels_last ? weight : weight.contiguous();
     kernels().pack(c.filter, {dense.const_data_ptr(), dtype_of(dense), channels_last}, to,
@@ -57,7 +57,7 @@ at::Tensor our_linear(const Layer& layer, const at::Tensor& rows, at::IntArrayRe
   } else {
     const at::Tensor plain = as_rows(weight);
     cpu::Linear linear = {rows_of(rows), rows_of(plain), rows.size(0), inputs, outputs, compute};
-    if (const auto scaling = integer_scaling(false))
+    if (const auto scaling = integer_scaling(weight, compute, false))
       linear.method = kernels().choose_for_linear(linear, *scaling);
     launch({linear, epilogue.get()});
   }

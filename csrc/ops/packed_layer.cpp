@@ -8,16 +8,17 @@
 
 namespace intel_ext::ops {
 
-void run_packed(cpu::Convolution c, const Tail& tail, const at::Tensor* owner,
+void run_packed(cpu::Convolution c, const Tail& tail, const at::Tensor& weight, bool keep,
                 c10::function_ref<void(void*)> pack) {
   using enum cpu::Method;
   const cpu::Kernels& k = kernels();
   const cpu::Filter& f = c.filter;
-  if (owner && !can_be_watched(*owner)) owner = nullptr;
-  if (const auto scaling = integer_scaling(owner)) c.method = k.choose_for_convolution(c, *scaling);
+  keep = keep && can_be_watched(weight);
+  if (const auto scaling = integer_scaling(weight, f.compute, keep))
+    c.method = k.choose_for_convolution(c, *scaling);
 
   const auto room = [&](int64_t bytes) {
-    return owner ? empty_bytes(bytes) : empty_result({bytes}, at::kByte);
+    return keep ? empty_bytes(bytes) : empty_result({bytes}, at::kByte);
   };
   const auto make_panels = [&] {
     at::Tensor panels = room(k.packed_bytes(f));
@@ -33,7 +34,7 @@ void run_packed(cpu::Convolution c, const Tail& tail, const at::Tensor* owner,
   };
   const auto prepare = [&](Form::Kind kind, c10::function_ref<at::Tensor()> make) {
     const Form form = {kind, scalar_type_of(f.compute), &k, f.groups, f.far_apart};
-    return prepared_weight(owner ? *owner : at::Tensor(), form, owner, make);
+    return prepared_weight(weight, form, keep, make);
   };
 
   at::Tensor panels, scaled;
@@ -53,7 +54,7 @@ void run_packed(cpu::Convolution c, const Tail& tail, const at::Tensor* owner,
   if (launch({c, tail})) return;
 
   // An input that is not finite, or nearly so, is too rare to keep a second copy for.
-  owner = nullptr;
+  keep = false;
   panels = prepare(Form::Kind::panels, make_panels);
   std::tie(c.packed, c.method) = std::pair(panels.const_data_ptr(), direct);
   launch({c, tail});

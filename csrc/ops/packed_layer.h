@@ -5,9 +5,9 @@
 
 namespace intel_ext::ops {
 
-// `pack(to)` writes the panels of `convolution.filter`. What is made of them is kept with `owner`,
-// if that is given.
-void run_packed(cpu::Convolution convolution, const Tail& tail, const at::Tensor* owner,
+// `pack(to)` writes the panels of `convolution.filter`. They hold `weight`, with which their
+// form is kept if `keep`.
+void run_packed(cpu::Convolution convolution, const Tail& tail, const at::Tensor& weight, bool keep,
                 c10::function_ref<void(void* to)> pack);
 
 }  // namespace intel_ext::ops

@@ -83,8 +83,11 @@ bool packs_linear_weight(const at::Tensor& weight, at::ScalarType compute) {
          std::min(weight.size(0), weight.size(1)) < 256;
 }
 
-std::optional<cpu::Scaling> integer_scaling(bool weights_are_kept) {
-  if (!forced.load()) return weights_are_kept ? cpu::Scaling::kept : cpu::Scaling::each_call;
+std::optional<cpu::Scaling> integer_scaling(const at::Tensor& weight, cpu::Dtype compute,
+                                            bool is_kept) {
+  // Stock then rounds nothing but the result, which leaves no room for the error of integers.
+  if (compute == cpu::Dtype::f16 && weight.scalar_type() == at::kHalf) return {};
+  if (!forced.load()) return is_kept ? cpu::Scaling::kept : cpu::Scaling::each_call;
   return forced_int16.load() ? std::optional(cpu::Scaling::forced) : std::nullopt;
 }
 

@@ -27,7 +27,8 @@ INTEL_EXT_API bool packs_linear_weight(const at::Tensor& weight, at::ScalarType 
 INTEL_EXT_API void force_route(std::optional<Route> route, bool int16 = false);
 
 // What the kernels' cost model may assume of 16-bit integers, or nothing if they are ruled out.
-std::optional<cpu::Scaling> integer_scaling(bool weights_are_kept);
+std::optional<cpu::Scaling> integer_scaling(const at::Tensor& weight, cpu::Dtype compute,
+                                            bool is_kept);
 
 // For a static or dynamic int8 layer.
 INTEL_EXT_API Route integer_route(bool onednn_fits);

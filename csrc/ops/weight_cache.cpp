@@ -180,22 +180,24 @@ bool has_settled(Record& record, c10::StorageImpl& storage) {
   return !record.settles_at;
 }
 
-// Overlapping views could otherwise pile up copies without bound. Transformed filters go with the
-// copy that they were made from.
+// Overlapping views could otherwise pile up copies without bound.
 void make_room(std::vector<Copy>& copies, const View& view, const Form& form,
                size_t storage_bytes) {
-  const auto is_second = [](const Form& f) { return f.kind == Form::Kind::transformed; };
   std::erase_if(copies, [&](const Copy& copy) {
-    return copy.view == view && (is_second(copy.form) || !is_second(form));
+    Form sibling = form;
+    sibling.kind = copy.form.kind;
+    return copy.view == view && (copy.form == form || copy.form != sibling);
   });
-  const auto bytes = [&] {
-    size_t all = view.bytes;
-    for (const Copy& copy : copies) all += is_second(copy.form) ? 0 : copy.view.bytes;
-    return all;
-  };
-  while (!is_second(form) && !copies.empty() && bytes() > storage_bytes) {
-    std::erase_if(copies,
-                  [oldest = copies.front().view](const Copy& c) { return c.view == oldest; });
+  std::vector<View> others;  // the oldest first
+  size_t bytes = view.bytes;
+  for (const Copy& copy : copies) {
+    if (copy.view == view || std::ranges::count(others, copy.view)) continue;
+    others.push_back(copy.view);
+    bytes += copy.view.bytes;
+  }
+  for (auto other = others.begin(); other != others.end() && bytes > storage_bytes; ++other) {
+    std::erase_if(copies, [&](const Copy& copy) { return copy.view == *other; });
+    bytes -= other->bytes;
   }
 }
 

@@ -3,9 +3,9 @@
 // We watch a weight through its storage's materializer hook, which torch calls on any mutable
 // access, through `.data` too. So weights must be read here through `const_data_ptr`. Version
 // counters alone miss `.data` and fused optimizers. Copy-on-write, which uses the same hook, breaks
-// when a storage is resized, and frees memory under a reader when two threads race. A weight has at
-// most one copy, and perhaps Winograd's `transformed` filters beside it. They are freed with its
-// storage.
+// when a storage is resized, and frees memory under a reader when two threads race. A weight's
+// copies differ in nothing but their kind, and are freed with its storage. It has more than one
+// only for Winograd's `transformed` filters, or if layers of different geometry share it.
 #pragma once
 
 #include <c10/util/FunctionRef.h>

@@ -101,7 +101,8 @@ class Worker {
       transpose_rows({turned_, Dtype::f32, kStrip}, sums, outputs, kLanes);
       if (plan_.scaled) {
         const Rows scales = {lanes_at(row, 0), Dtype::f32, lanes_at(row, 1) - lanes_at(row, 0)};
-        if (!check_.mend(region, sums, scales, weight_squares_, {turned_, Dtype::f32, kStrip}))
+        if (!check_.mend(region, drowned_[row / kLanes], sums, scales, weight_squares_,
+                         {turned_, Dtype::f32, kStrip}))
           return false;
       }
       finish_(epilogue_, turned_, kStrip, region);
@@ -142,10 +143,11 @@ class Worker {
     for (int64_t row = 0; row < rows_; row += kLanes) {
       const int64_t width = width_at(row / plan_.width * plan_.width);
       const int64_t count = min(kLanes, rows_ - row);
+      drowned_[row / kLanes] = Ints{};
       for (int64_t step = 0, slab = 0; step < plan_.steps; step += plan_.slab_steps, ++slab) {
         if (plan_.scaled) {
           if (!scale_inputs(l_, {first_row + row, count}, plan_.blocks[slab], floats_,
-                            lanes_at(row, slab), width)) {
+                            lanes_at(row, slab), width, drowned_[row / kLanes])) {
             return false;
           }
           continue;
@@ -208,6 +210,7 @@ class Worker {
   float* staged_;
   float* floats_;
   double* weight_squares_;  // of the strip's scales, in each slab
+  Ints drowned_[kMostRows / kLanes];
   int64_t first_row_ = -1;
   int64_t rows_ = 0;
   int64_t band_tiles_ = 0;

@@ -71,8 +71,6 @@ Method choose_for_linear(const Linear& l, Scaling scaling) {
   if (l.compute == Dtype::f32 || integer_rate() == 0 || has_few_rows(l) || l.outputs < 16)
     return Method::direct;
   if (scaling == Scaling::forced) return Method::int16;
-  // Beside a result's one rounding to fp16, the error of integers would never pass its check.
-  if (l.compute == Dtype::f16 && l.weight.dtype == Dtype::f16) return Method::direct;
   // For one vector of weights, which floats must convert too.
   const double rows = round_up(l.rows, kLanes);
   const double cost = rows / integer_rate() + kRowCost + rows * kWeightCost / 4 / l.outputs;

@@ -100,22 +100,23 @@ Ints scale_lanes(const float* from, int64_t from_stride, int64_t length, float* 
   });
   // Relative to it, no square overflows and none that matters underflows.
   const Vec peak = at_least((Vec)largest, splat(0x1p-100f)), unit = 1.f / peak;
-  Vec even = {}, odd = {};
+  Vec squares = {}, bulk = {};  // the second of those under an eighth of it
   walk([&](int64_t, Vec low, Vec high) __attribute__((always_inline)) {
-    even += (low * unit) * (low * unit);
-    odd += (high * unit) * (high * unit);
+    const Vec a = (low * unit) * (low * unit), b = (high * unit) * (high * unit);
+    squares += a + b;
+    bulk += (a < 1.f / 64 ? a : Vec{}) + (b < 1.f / 64 ? b : Vec{});
   });
-  const Vec scale = peak * at_least(square_root(even + odd) * (1 / kLaneNorm), splat(1 / kRowNorm));
-  const Vec factor = 1.f / scale;
+  const Vec step_size = at_least(square_root(squares) * (1 / kLaneNorm), splat(1 / kRowNorm));
+  const Vec scale = peak * step_size, factor = 1.f / scale;
   store(to, largest == 0 ? Vec{} : scale);
 
-  Ints zeros = Ints{} - static_cast<int32_t>(length % 2);
+  Ints lost = {};
   walk([&](int64_t step, Vec low, Vec high) __attribute__((always_inline)) {
     const Ints a = to_nearest(low * factor), b = to_nearest(high * factor);
-    zeros -= (a == 0) + (b == 0);
+    lost |= (a == 0 && low != 0.f) | (b == 0 && high != 0.f);
     store(to + (step + 1) * to_stride, (Vec)(((Bits)a & 0xffff) | (Bits)b << 16));
   });
-  return largest == 0 ? Ints{} : zeros;
+  return (bulk > 0.f || lost) && bulk < (128.f * 128 * length) * step_size * step_size;
 }
 
 }  // namespace intel_ext::cpu::INTEL_EXT_TARGET

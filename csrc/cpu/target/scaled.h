@@ -55,12 +55,9 @@ bool scale_rows(const Rows& from, int64_t rows, int64_t length, const float* bal
                 const ScaledRows& to);
 
 // Writes one block of one vector of a panel: a step of scales, and then the steps. `from` is
-// [element][lane]. Returns how many elements became zero in each lane that is not all zeros.
+// [element][lane]. Returns the lanes that are *drowned*: a few outliers have set the scale, and
+// left the other elements fewer digits than bf16 has.
 Ints scale_lanes(const float* from, int64_t from_stride, int64_t length, float* to,
                  int64_t to_stride);
-
-// Where many weights are zero, as in a mask or a selection, users rely on what an output never
-// reads. A shared scale would let a far larger input there drown the rest.
-constexpr bool is_dense(int64_t zeros, int64_t weights) { return 8 * zeros <= weights; }
 
 }  // namespace intel_ext::cpu::INTEL_EXT_TARGET

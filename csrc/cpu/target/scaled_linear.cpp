@@ -19,7 +19,8 @@ double allowed_variance(const Linear& l) {
 
 }  // namespace
 
-bool scale_inputs(const Linear& l, Span rows, Span block, float* floats, float* to, int64_t width) {
+bool scale_inputs(const Linear& l, Span rows, Span block, float* floats, float* to, int64_t width,
+                  Ints& drowned) {
   const int64_t stride = block.count + 16;
   float* const lanes = floats + kLanes * stride;
   convert_rows({floats, Dtype::f32, stride},
@@ -27,7 +28,7 @@ bool scale_inputs(const Linear& l, Span rows, Span block, float* floats, float* 
                rows.count, block.count, l.compute);
   __builtin_memset(floats + rows.count * stride, 0, (kLanes - rows.count) * stride * sizeof(float));
   transpose_rows({lanes, Dtype::f32, kLanes}, {floats, Dtype::f32, stride}, kLanes, block.count);
-  scale_lanes(lanes, kLanes, block.count, to, width);
+  drowned |= scale_lanes(lanes, kLanes, block.count, to, width);
   const Vec scales = load(to);
   return !any_lane(~(scales == 0.f || (scales > 0x1p-60f && scales < 0x1p40f)));
 }
@@ -39,20 +40,21 @@ bool scale_band(const Linear& l, Span outputs, Span block, const ScaledRows& to)
   for (int64_t i = 0; i < outputs.count && l.compute == Dtype::f16; ++i) {
     if (to.scales[i] * kRowNorm > 65504) return false;  // one of them may overflow
   }
-  // The first row speaks for the band. Its last vector is filled up with zeros.
+  // Users of a mask or a selection rely on what an output never reads, and the check of the sums
+  // sees only all outputs together. The first row speaks for the band. Its last vector is filled up
+  // with zeros.
   const int64_t whole = round_up(block.count, 2 * kLanes);
   Shorts counts = {};
   for (int64_t k = 0; k < whole; k += 2 * kLanes) counts -= (Shorts)load(to.data + 2 * k) == 0;
   const int64_t zeros = sum_lanes(to_floats(widen_pairs((Ints)counts))) - (whole - block.count);
-  return to.scales[0] == 0 || is_dense(zeros - 1, block.count);
+  return to.scales[0] == 0 || zeros <= 1 + block.count / 8;
 }
 
 SumCheck::SumCheck(const Linear& l)
     : l_(l), blocks_(Blocks(l.inputs, l.compute).count), allowed_(allowed_variance(l)) {}
 
-bool SumCheck::mend(const Region& r, const Rows& sums, const Rows& input_scales,
+bool SumCheck::mend(const Region& r, Ints drowned, const Rows& sums, const Rows& input_scales,
                     const double* weight_squares, const MutableRows& turned) const {
-  if (r.columns < kFewestChecked) return true;
   Vec squares = {};
   for (int64_t j = 0; j < r.columns; ++j) {
     const Vec sum = load(element(sums, j, 0));
@@ -65,7 +67,8 @@ bool SumCheck::mend(const Region& r, const Rows& sums, const Rows& input_scales,
       const double scale = *reinterpret_cast<const float*>(element(input_scales, block, i));
       variance += scale * scale * weight_squares[block];
     }
-    if (kSumVariance * variance <= allowed_ * squares[i] && squares[i] < kInfinity) continue;
+    const bool passes = kSumVariance * variance <= allowed_ * squares[i] && squares[i] < kInfinity;
+    if (!drowned[i] && (passes || r.columns < kFewestChecked)) continue;
     if (++mended > kLanes / 2) return false;
     sum_in_floats(r.row + i, {r.column, r.columns},
                   reinterpret_cast<float*>(element(turned, i, 0)));

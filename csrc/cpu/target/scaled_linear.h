@@ -7,11 +7,11 @@
 
 namespace intel_ext::cpu::INTEL_EXT_TARGET {
 
-// Writes one block of up to kLanes input rows as a vector of a panel that is `width` wide. `floats`
-// is room for twice as many rows of the block and a line. Returns false if a row is not finite, or
-// is so large or small that its sums might not be.
+// Writes one block of up to kLanes input rows as a vector of a panel that is `width` wide, and
+// marks those that are `drowned`. `floats` is room for twice as many rows of the block and a line.
+// Returns false if a row is not finite, or is so large or small that its sums might not be.
 bool scale_inputs(const Linear& linear, Span rows, Span block, float* floats, float* to,
-                  int64_t width);
+                  int64_t width, Ints& drowned);
 
 // One block of some outputs' weights. Returns false if integers do not suit them.
 bool scale_band(const Linear& linear, Span outputs, Span block, const ScaledRows& to);
@@ -23,8 +23,8 @@ class SumCheck {
 
   // For a region of up to kLanes rows. `sums` is [output][row], `input_scales` is [block][row], and
   // `weight_squares` sums the squares of the region's weights' scales in each block. A row that is
-  // too small is summed again in floats, into `turned`. Returns false if most are.
-  bool mend(const Region& region, const Rows& sums, const Rows& input_scales,
+  // too small, or drowned, is summed again in floats, into `turned`. Returns false if most are.
+  bool mend(const Region& region, Ints drowned, const Rows& sums, const Rows& input_scales,
             const double* weight_squares, const MutableRows& turned) const;
 
  private:

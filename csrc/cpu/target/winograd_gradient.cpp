@@ -16,10 +16,10 @@ using namespace winograd;
 constexpr int64_t kMostChannels = 128;
 constexpr int64_t kCellsAtOnce = 48;
 // The planes' sums are about as large as the nine results, unless something outside the windows
-// that the gradient reaches has cancelled. Below this share, four bits are lost to that.
-constexpr float kLeastShare = 0x1p-4f;
-// Below this share a result is nothing but the rounding of the sums, and may truly be zero.
-constexpr float kNoise = 0x1p-19f;
+// that the gradient reaches has cancelled. Below this share, three bits are lost to that.
+constexpr float kLeastShare = 0x1p-3f;
+// Below this share a result may be nothing but the rounding of the sums, and truly zero.
+constexpr float kNoise = 0x1p-17f;
 
 struct Blocking {
   explicit Blocking(const Convolution& c)

@@ -44,7 +44,7 @@ at::Tensor multiply_packed(const at::Tensor& left, const at::Tensor& right, int6
   at::Tensor out = empty_result({rows, columns}, dtype);
   const cpu::Axis tokens = {rows, rows, 1, 1, 0, 1, inner};
   run_packed({left.const_data_ptr(), filter.compute, 1, 0, {}, tokens, filter, nullptr},
-             BoundEpilogue(kLinear, {}, out, 1).get(), nullptr, [&](void* to) {
+             BoundEpilogue(kLinear, {}, out, 1).get(), right, false, [&](void* to) {
                kernels().pack_transposed(filter, {right.const_data_ptr(), dtype_of(right), columns},
                                          to, threads());
              });
