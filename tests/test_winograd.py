@@ -237,8 +237,8 @@ def test_taps_that_meet_no_gradient_get_exactly_none(target):
 
 def test_sparse_inputs_and_gradients_keep_the_weights_gradients_zeros(target):
     call, upstream = dense_call(), torch.randn(1, 64, 32, 32)
-    for tensor in (call["input"], upstream):
-        tensor *= torch.rand(tensor.shape) < 0.01
+    for operand in (call["input"], upstream):
+        operand *= torch.rand(operand.shape) < 0.01
     ours, direct, exact = weight_gradients(call, upstream)
     assert not torch.equal(ours, direct)
     assert not ours[exact == 0].any()
