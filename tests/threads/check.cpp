@@ -68,6 +68,8 @@ void check_weight_cache() {
       if (value % 11 == 0) drop_kept_copies(weight);
     }
   });
+  // If a server was the first to read it after the last write, the weight has yet to settle.
+  std::this_thread::sleep_for(std::chrono::milliseconds(1100));
   packed(weight);
   expect(!can_be_watched(weight) || kept_bytes(weight) > 0, "a copy is kept in the end");
 }
