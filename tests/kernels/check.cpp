@@ -9,6 +9,7 @@
 #include <random>
 #include <vector>
 
+#include "cpu/gradients.h"
 #include "cpu/isa.h"
 #include "cpu/quantized.h"
 #include "cpu/table.h"
@@ -237,6 +238,41 @@ bool check_convolution(const Kernels& k, Dtype dtype) {
          agrees(k, pixels, f.outputs, run, sum, kIntegerTolerance);
 }
 
+// Of a 3x3 layer with one pixel of padding, at some of its weights.
+bool check_weight_gradient(const Kernels& k, Dtype dtype) {
+  const Filter f = {1, pick(16, pick(0, 9) ? 40 : 150), pick(16, pick(0, 9) ? 40 : 150), 9, dtype};
+  const int64_t height = pick(8, 14), width = pick(8, 30), pixels = height * width;
+  const Operand input(k, pixels * f.inputs, dtype), gradient(k, pixels * f.outputs, dtype);
+  const Convolution c = {input.bytes.data(),
+                         dtype,
+                         1,
+                         0,
+                         {height, height, 3, 1, 1, 1, width * f.inputs},
+                         {width, width, 3, 1, 1, 1, f.inputs},
+                         f,
+                         nullptr,
+                         true};
+  const int64_t pieces = pick(1, 2), weights = f.outputs * f.taps * f.inputs;
+  std::vector<float> out(pieces * weights, NAN);
+  if (!k.weight_gradient({c, gradient.bytes.data(), pieces, out.data()}, kThreads)) return false;
+  double largest = 0, error = 0;
+  for (int64_t i = weights - 1; i >= 0; i -= 37) {
+    const int64_t tap = i / f.inputs % f.taps, output = i / f.inputs / f.taps;
+    double exact = 0, ours = 0;
+    for (int64_t pixel = 0; pixel < pixels; ++pixel) {
+      const int64_t y = pixel / width + tap / 3 - 1, x = pixel % width + tap % 3 - 1;
+      if (y < 0 || y >= height || x < 0 || x >= width) continue;
+      exact += gradient.values[pixel * f.outputs + output] *
+               input.values[(y * width + x) * f.inputs + i % f.inputs];
+    }
+    for (int64_t piece = 0; piece < pieces; ++piece) ours += out[piece * weights + i];
+    if (std::isnan(ours)) return false;
+    largest = std::max(largest, std::abs(exact));
+    error = std::max(error, std::abs(ours - exact));
+  }
+  return error <= 2e-5 * largest;
+}
+
 }  // namespace
 
 int main(int count, char** arguments) {
@@ -248,8 +284,10 @@ int main(int count, char** arguments) {
       generator.seed(seed);
       const auto dtype = static_cast<Dtype>(seed % 3);
       const Kernels& k = *target.kernels;
-      if (check_products(k, dtype) && check_convolution(k, dtype) && check_weight_only(k, dtype))
+      if (check_products(k, dtype) && check_convolution(k, dtype) && check_weight_only(k, dtype) &&
+          check_weight_gradient(k, dtype)) {
         continue;
+      }
       std::printf("%s is wrong for seed %d\n", target.name, seed);
       ++failures;
     }
