@@ -55,7 +55,7 @@ Method choose_for_convolution(const Convolution& c, Scaling scaling) {
   if (f.compute == Dtype::f32 || f.groups > 1 || integer_rate() == 0) return Method::direct;
   const bool forced = scaling == Scaling::forced;
   if (!forced && (integer_rate() <= 1 || f.inputs < 32)) return Method::direct;
-  const double in_floats = direct_cost(c) < winograd_cost(c) ? direct_cost(c) : winograd_cost(c);
+  const double in_floats = __builtin_fmin(direct_cost(c), winograd_cost(c));
   const double scaling_cost = scaling == Scaling::each_call ? weight_vectors(f) * kWeightCost : 0;
   // Either way these keep their float panels, as a weight's one copy must suit every input.
   if (winograd::fits(c) && (f.compute == Dtype::bf16 || !forced)) {
