@@ -38,7 +38,7 @@ if(CMAKE_INSTALL_PREFIX_INITIALIZED_TO_DEFAULT)
 endif()
 add_subdirectory(csrc/cpu)
 
-file(GLOB op_sources CONFIGURE_DEPENDS csrc/ops/*.cpp csrc/ops/*/*.cpp
+file(GLOB op_sources CONFIGURE_DEPENDS csrc/runtime/*.cpp csrc/ops/*.cpp csrc/ops/*/*.cpp
      csrc/overrides/*.cpp csrc/replay/*.cpp csrc/jit/*.cpp csrc/api.cpp)
 add_library(intel_ext_pt_cpu SHARED ${op_sources})
 set_target_properties(intel_ext_pt_cpu PROPERTIES OUTPUT_NAME intel-ext-pt-cpu)
@@ -56,7 +56,7 @@ foreach(source IN LISTS op_sources)
   set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${folder})
 endforeach()
 
-# The threads must be torch's own, and its OpenMP is GCC's. See csrc/ops/host.cpp.
+# The threads must be torch's own, and its OpenMP is GCC's. See csrc/runtime/threads.cpp.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   find_package(OpenMP REQUIRED)
   target_link_libraries(intel_ext_pt_cpu PRIVATE OpenMP::OpenMP_CXX)

@@ -1,6 +1,6 @@
 """GFLOP/s of single layers on each route, with cold weights as in a real model.
 
-The choices in csrc/ops/route.cpp and csrc/cpu/target/methods.cpp rest on this.
+The choices in csrc/ops/route.cpp and csrc/cpu/kernels/methods.cpp rest on this.
 """
 
 import argparse

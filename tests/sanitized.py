@@ -17,4 +17,4 @@ def test_a_kernel_that_reads_past_a_tensor_is_reported():
     assert result.returncode != 0
     assert "AddressSanitizer: heap-buffer-overflow" in result.stderr
     first_frame = next(line for line in result.stderr.splitlines() if " #0 " in line)
-    assert "cpu/target/" in first_frame
+    assert "cpu/kernels/" in first_frame

@@ -1,11 +1,11 @@
-# The kernels: target/ once for each instruction set, the rest once. Nothing here needs torch.
+# The kernels: kernels/ once for each instruction set, the rest once. Nothing here needs torch.
 
 add_library(intel_ext_kernels STATIC isa.cpp runtime.cpp detection.cpp)
 # Whether a sample lies inside an image must not depend on FMA.
 set_source_files_properties(detection.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 target_include_directories(intel_ext_kernels PUBLIC ..)
 
-file(GLOB target_sources CONFIGURE_DEPENDS target/*.cpp)
+file(GLOB_RECURSE target_sources CONFIGURE_DEPENDS kernels/*.cpp)
 
 function(add_kernel_target name)
   add_library(kernels_${name} OBJECT ${target_sources})

@@ -1,6 +1,6 @@
 // What the CPU kernels compute, described without torch types.
 //
-// Every file in target/ is compiled once per instruction set and fills the table in table.h.
+// Every file in kernels/ is compiled once per instruction set and fills the table in table.h.
 // Kernels trust their arguments: csrc/ops checks them. Sizes and strides count elements.
 #pragma once
 

@@ -1,7 +1,8 @@
 // What kernels need from the process: cache size, scratch memory and the sharing-out of tasks.
 //
 // Compiled once, for the baseline instruction set, so it may use the standard library. Code in
-// target/ may not: the linker would keep one copy of each inline function, perhaps the AVX-512 one.
+// kernels/ may not: the linker would keep one copy of each inline function, perhaps the AVX-512
+// one.
 #pragma once
 
 #include <cstdint>

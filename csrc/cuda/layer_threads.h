@@ -104,7 +104,7 @@ INTEL_EXT_ANYWHERE void normalize(const AddNorm& n, int64_t row, const Warp& war
     return mean_of([&](float x) { return (x - centre) * (x - centre); });
   };
   float mean = n.rms ? 0 : mean_of([](float x) { return x; }), variance = variance_around(mean);
-  // Beside so small a spread the sum's rounding would show, as in cpu/target/row_moments.h.
+  // Beside so small a spread the sum's rounding would show, as in cpu/kernels/rows/row_moments.h.
   if (!n.rms && !(variance > mean * mean / 16)) {
     const int64_t at = row * n.columns;
     const float first =

@@ -3,7 +3,7 @@
 #include "cpu/table.h"
 #include "ops/host.h"
 #include "ops/layout.h"
-#include "ops/memory.h"
+#include "runtime/memory.h"
 
 namespace intel_ext::ops {
 namespace {

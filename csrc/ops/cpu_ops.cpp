@@ -6,12 +6,12 @@
 #include "ops/bound_epilogue.h"
 #include "ops/host.h"
 #include "ops/layout.h"
-#include "ops/memory.h"
 #include "ops/onednn.h"
 #include "ops/packed_layer.h"
 #include "ops/route.h"
 #include "ops/twins.h"
-#include "ops/weight_cache.h"
+#include "runtime/memory.h"
+#include "runtime/weight_cache.h"
 
 namespace intel_ext::ops {
 namespace {

@@ -1,14 +1,13 @@
-// What the CPU kernels need from torch: its threads and its dtypes.
+// What the CPU kernels need from torch: its dtypes, and tensors that they can read.
 #pragma once
 
 #include "cpu/isa.h"
 #include "ops/calls.h"
+#include "runtime/threads.h"
 
 namespace intel_ext::ops {
 
 inline const cpu::Kernels& kernels() { return *cpu::active_target().kernels; }
-
-cpu::Threads threads();
 
 inline bool has_kernels(at::ScalarType dtype) {
   return dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf;

@@ -10,8 +10,8 @@
 #include "ops/autograd/functions.h"
 #include "ops/checks.h"
 #include "ops/host.h"
-#include "ops/memory.h"
 #include "ops/steps.h"
+#include "runtime/memory.h"
 
 namespace intel_ext::ops {
 namespace {

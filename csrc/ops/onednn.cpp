@@ -7,7 +7,7 @@
 
 #include "cpu/isa.h"
 #include "cpu/table.h"
-#include "ops/weight_cache.h"
+#include "runtime/weight_cache.h"
 
 namespace intel_ext::ops::onednn {
 

@@ -2,9 +2,9 @@
 
 #include "cpu/table.h"
 #include "ops/host.h"
-#include "ops/memory.h"
 #include "ops/route.h"
-#include "ops/weight_cache.h"
+#include "runtime/memory.h"
+#include "runtime/weight_cache.h"
 
 namespace intel_ext::ops {
 

@@ -68,9 +68,9 @@ std::optional<Pair> attention(const at::Tensor& query, const at::Tensor& key,
   if (strides[3] != 1) return {};
 
   INTEL_EXT_RECORD("attention");
-  at::Tensor out = ops::empty_result(query.sizes(), strides, dtype);
+  at::Tensor out = empty_result(query.sizes(), strides, dtype);
   at::Tensor log_sums =
-      ops::empty_result({batch, heads, queries}, {queries * heads, 1, heads}, at::kFloat);
+      empty_result({batch, heads, queries}, {queries * heads, 1, heads}, at::kFloat);
   const bool finite = ops::launch({cpu::Attention{
       heads_of(query), heads_of(key), heads_of(value),
       addend.defined() ? heads_of(addend) : cpu::Heads{}, batch, heads, key.size(1), queries, keys,

@@ -4,8 +4,8 @@
 #include <ATen/record_function.h>
 
 #include "ops/host.h"
-#include "ops/memory.h"
 #include "ops/steps.h"
+#include "runtime/memory.h"
 
 namespace intel_ext::overrides {
 

@@ -32,12 +32,12 @@ OptionalTensor rms_norm(const at::Tensor& input, const at::Tensor& weight, doubl
     return {};
   }
   INTEL_EXT_RECORD("rms_norm");
-  at::Tensor out = ops::empty_result(input.sizes(), input.scalar_type());
+  at::Tensor out = empty_result(input.sizes(), input.scalar_type());
   ops::unrecorded_kernels().rms_norm(
       {input.const_data_ptr(), weight.const_data_ptr(), out.mutable_data_ptr(),
        ops::dtype_of(input), input.numel() / weight.numel(), weight.numel(),
        static_cast<float>(epsilon)},
-      ops::threads());
+      threads());
   return out;
 }
 
@@ -56,11 +56,11 @@ OptionalTensor rotary(const at::Tensor& input, const at::Tensor& cosines, const 
     const auto stride = [&](int axis) { return t.size(axis) == 1 ? 0 : t.stride(axis); };
     return cpu::Heads{t.const_data_ptr(), ops::dtype_of(t), stride(0), stride(1), stride(2)};
   };
-  at::Tensor out = ops::empty_result(input.sizes(), input.strides(), input.scalar_type());
+  at::Tensor out = empty_result(input.sizes(), input.strides(), input.scalar_type());
   ops::unrecorded_kernels().rotary(
       {broadcast(input), broadcast(cosines), broadcast(sines), broadcast(out), input.size(0),
        input.size(1), input.size(2), input.size(3)},
-      ops::threads());
+      threads());
   return out;
 }
 

@@ -45,9 +45,9 @@ std::optional<std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor>> lstm_l
   const cpu::Kernels& k = ops::unrecorded_kernels();
   const cpu::Dtype kind = ops::dtype_of(dtype);
   const int64_t chunk = std::clamp<int64_t>(kRowsAtOnce / batch, 1, steps);
-  const at::Tensor out = ops::empty_result({steps, batch, features}, dtype);
-  const at::Tensor shares = ops::empty_result({chunk * batch, width}, at::kFloat);
-  const at::Tensor gates = ops::empty_result({batch, width}, at::kFloat);
+  const at::Tensor out = empty_result({steps, batch, features}, dtype);
+  const at::Tensor shares = empty_result({chunk * batch, width}, at::kFloat);
+  const at::Tensor gates = empty_result({batch, width}, at::kFloat);
   const at::Tensor state = cell.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
   ops::Layer biased;
   if (has_biases) biased.operands.bias = input_bias.to(at::kFloat).add(hidden_bias);
@@ -76,7 +76,7 @@ std::optional<std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor>> lstm_l
                    {next, kind, features},
                    batch,
                    features},
-                  ops::threads());
+                  threads());
       last = next;
     }
   }

@@ -45,9 +45,8 @@ std::optional<Triple> layer_norm(const at::Tensor& input, at::IntArrayRef shape,
   INTEL_EXT_RECORD("row_norm");
   at::DimVector row_sizes(input.sizes().slice(0, leading));
   row_sizes.resize(input.dim(), 1);
-  Triple results = {ops::empty_result(input.sizes(), dtype),
-                    ops::empty_result(row_sizes, parameter_dtype),
-                    ops::empty_result(row_sizes, parameter_dtype)};
+  Triple results = {empty_result(input.sizes(), dtype), empty_result(row_sizes, parameter_dtype),
+                    empty_result(row_sizes, parameter_dtype)};
   const auto& [out, mean, inverse] = results;
   ops::launch(
       {cpu::LayerNorm{input.expect_contiguous()->const_data_ptr(), out.mutable_data_ptr(),
@@ -73,15 +72,15 @@ std::optional<Triple> group_norm(const at::Tensor& input, const OptionalTensor& 
   if (!parameter_dtype) return {};
 
   INTEL_EXT_RECORD("group_norm");
-  const at::Tensor out = ops::empty_result(input.sizes(), dtype);
-  const at::Tensor mean = ops::empty_result({batch, groups}, at::kFloat),
-                   inverse = ops::empty_result({batch, groups}, at::kFloat);
+  const at::Tensor out = empty_result(input.sizes(), dtype);
+  const at::Tensor mean = empty_result({batch, groups}, at::kFloat),
+                   inverse = empty_result({batch, groups}, at::kFloat);
   const ops::ChannelValues scale(channels, weight, 1), shift(channels, bias, 0);
   ops::unrecorded_kernels().group_norm(
       {input.const_data_ptr(), out.mutable_data_ptr(), ops::dtype_of(dtype), batch, groups,
        channels / groups, pixels, scale.data(), shift.data(), static_cast<float>(epsilon),
        mean.mutable_data_ptr<float>(), inverse.mutable_data_ptr<float>()},
-      ops::threads());
+      threads());
   return Triple(out, mean.to(*parameter_dtype), inverse.to(*parameter_dtype));
 }
 
@@ -92,11 +91,11 @@ OptionalTensor softmax(const at::Tensor& input, int64_t axis, bool widens) {
     return {};
   }
   INTEL_EXT_RECORD("row_softmax");
-  at::Tensor out = ops::empty_result(input.sizes(), dtype);
+  at::Tensor out = empty_result(input.sizes(), dtype);
   ops::unrecorded_kernels().softmax(
       {input.const_data_ptr(), out.mutable_data_ptr(), ops::dtype_of(dtype),
        input.numel() / input.size(-1), input.size(-1)},
-      ops::threads());
+      threads());
   return out;
 }
 

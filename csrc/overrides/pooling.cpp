@@ -51,7 +51,7 @@ OptionalTensor over_images(const at::Tensor& input, at::OptionalIntArrayRef axes
   INTEL_EXT_RECORD("pool");
   const at::DimVector sizes = {input.size(0), input.size(1), 1, 1};
   at::Tensor out =
-      ops::empty_result(at::IntArrayRef(sizes).slice(0, keep_axes ? 4 : 2), input.scalar_type());
+      empty_result(at::IntArrayRef(sizes).slice(0, keep_axes ? 4 : 2), input.scalar_type());
   cpu::Pooling settings = {};
   settings.divisor = divisor;
   pool(&cpu::Kernels::mean_pool, input, out, settings);

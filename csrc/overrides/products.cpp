@@ -52,7 +52,7 @@ OptionalTensor multiply(int64_t rank, const at::Tensor& left, const at::Tensor& 
   }
 
   INTEL_EXT_RECORD("product");
-  at::Tensor out = ops::empty_result(sizes, dtype);
+  at::Tensor out = empty_result(sizes, dtype);
   const ops::BoundEpilogue epilogue(ops::kLinear, layer, out, rank - 1);
   const cpu::Dtype kind = ops::dtype_of(dtype);
   if (is_linear) {

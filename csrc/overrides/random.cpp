@@ -31,8 +31,7 @@ void draw(const at::Tensor& out, double probability, at::CPUGeneratorImpl& gener
 bool draws_as_stock() {
   static const bool same = [] {
     at::Generator ours = at::detail::createCPUGenerator(1), theirs = ours.clone();
-    at::Tensor mine = ops::empty_result({999}, at::kFloat),
-               stock = ops::empty_result({999}, at::kFloat);
+    at::Tensor mine = empty_result({999}, at::kFloat), stock = empty_result({999}, at::kFloat);
     draw(mine, 0.4, *ours.get<at::CPUGeneratorImpl>());
     at::cpu::bernoulli_(stock, 0.4, theirs);
     return std::memcmp(mine.const_data_ptr(), stock.const_data_ptr(), mine.nbytes()) == 0 &&

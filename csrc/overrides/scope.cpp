@@ -9,9 +9,9 @@
 #include <deque>
 #include <mutex>
 
-#include "ops/memory.h"
-#include "ops/singleton.h"
 #include "overrides/overrides.h"
+#include "runtime/memory.h"
+#include "runtime/singleton.h"
 
 namespace intel_ext::overrides {
 namespace {
@@ -35,7 +35,7 @@ struct History {
   std::deque<Nodes> calls;  // latest first
 };
 
-History& history() { return ops::singleton<History>(); }
+History& history() { return singleton<History>(); }
 
 void remember(const Nodes& nodes) {
   const std::lock_guard lock(history().mutex);
@@ -61,8 +61,8 @@ bool is_in_our_backward() {
 
 int live() { return thread_families < 0 ? process_families.load() : thread_families; }
 
-ops::PoolUse pool_use() {
-  using enum ops::PoolUse;
+PoolUse pool_use() {
+  using enum PoolUse;
   if (live() & kStockOps) return c10::GradMode::is_enabled() ? training : inference;
   return is_in_our_backward() ? training : none;
 }
@@ -75,7 +75,7 @@ int set_live(int wanted) {
     const uint64_t next = at::sequence_number::peek();
     if (live() & kStockOps) {
       first_node = next;
-      ops::pool_stock_results(pool_use);
+      pool_stock_results(pool_use);
     } else if (next > first_node && !(process_families & kStockOps)) {
       remember({at::RecordFunction::currentThreadId(), first_node, next});
     }
@@ -84,7 +84,7 @@ int set_live(int wanted) {
 }
 
 void set_live_in_process(int families) {
-  if (families & kStockOps) ops::pool_stock_results(pool_use);
+  if (families & kStockOps) pool_stock_results(pool_use);
   process_families = families;
 }
 

@@ -6,8 +6,8 @@
 
 #include <torch/csrc/Exceptions.h>
 
-#include "ops/weight_cache.h"
 #include "python/bindings.h"
+#include "runtime/weight_cache.h"
 
 namespace intel_ext::python {
 namespace {
@@ -21,7 +21,7 @@ PyObject* to_numpy(PyObject* self, PyObject* args, PyObject* keywords) {
   auto array = py::reinterpret_steal<py::object>(stock_exporters[kNumpy](self, args, keywords));
   if (!array) return nullptr;
   const py::object base = py::getattr(array, "base", py::none());
-  if (THPVariable_Check(base.ptr())) ops::note_loan(THPVariable_Unpack(base.ptr()));
+  if (THPVariable_Check(base.ptr())) note_loan(THPVariable_Unpack(base.ptr()));
   return array.release().ptr();
   END_HANDLE_TH_ERRORS
 }
@@ -35,7 +35,7 @@ PyObject* to_dlpack(PyObject* self, PyObject* args, PyObject* keywords) {
     const at::Tensor& tensor = THPVariable_Unpack(arguments[0].ptr());
     if (tensor.is_cpu() && !tensor.key_set().has(c10::DispatchKey::Python)) {
       const at::Tensor alias = tensor.tensor_data();
-      ops::note_loan(alias);
+      note_loan(alias);
       arguments[0] = py::cast(alias);
     }
   }
@@ -64,7 +64,7 @@ void bind_loans(py::module_& module) {
   wrap(kNumpy, torch.attr("TensorBase").attr("numpy"), to_numpy);
   wrap(kDlpack, torch.attr("_to_dlpack"), to_dlpack<kDlpack>);
   wrap(kVersionedDlpack, torch.attr("_to_dlpack_versioned"), to_dlpack<kVersionedDlpack>);
-  module.def("note_loan", ops::note_loan);
+  module.def("note_loan", note_loan);
 }
 
 }  // namespace intel_ext::python

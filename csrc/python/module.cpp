@@ -5,13 +5,13 @@
 #include "cpu/table.h"
 #include "ops/activations.h"
 #include "ops/device/devices.h"
-#include "ops/memory.h"
 #include "ops/onednn.h"
 #include "ops/route.h"
 #include "ops/steps.h"
-#include "ops/weight_cache.h"
 #include "overrides/overrides.h"
 #include "python/bindings.h"
+#include "runtime/memory.h"
+#include "runtime/weight_cache.h"
 
 namespace intel_ext::python {
 namespace {
@@ -79,14 +79,14 @@ PYBIND11_MODULE(_C, module) {
              [](c10::Device device) { ops::simulate_device(device, cuda::kSimulation); });
 
   module.def("packs_linear_weight", ops::packs_linear_weight);
-  module.def("can_be_watched", ops::can_be_watched);
-  module.def("kept_bytes", ops::kept_bytes);
-  module.def("trim_result_memory", ops::trim_result_memory);
-  py::class_<ops::PoolLease>(module, "PoolLease").def(py::init<>());
+  module.def("can_be_watched", can_be_watched);
+  module.def("kept_bytes", kept_bytes);
+  module.def("trim_result_memory", trim_result_memory);
+  py::class_<PoolLease>(module, "PoolLease").def(py::init<>());
   module.def("set_overrides", overrides::set_live);
   module.def("set_process_overrides", overrides::set_live_in_process);
   module.def("cover_torchvision", overrides::cover_torchvision);
-  module.def("drop_kept_copies", ops::drop_kept_copies);
+  module.def("drop_kept_copies", drop_kept_copies);
 }
 
 }  // namespace intel_ext::python

@@ -6,8 +6,8 @@
 
 #include <unordered_map>
 
-#include "ops/weight_cache.h"
 #include "python/bindings.h"
+#include "runtime/weight_cache.h"
 
 namespace intel_ext::python {
 namespace {
@@ -26,7 +26,7 @@ bool lies_in_private_file(const at::Tensor& tensor) {
 
 // The storage stays the same object, so every view of it follows.
 void move_into_own_memory(const at::Tensor& tensor) {
-  if (ops::is_on_loan(tensor)) return;
+  if (is_on_loan(tensor)) return;
   const c10::Storage& storage = tensor.storage();
   c10::DataPtr own = c10::GetDefaultCPUAllocator()->allocate(storage.nbytes());
   std::memcpy(own.get(), storage.data(), storage.nbytes());

@@ -1,6 +1,6 @@
 #include "replay/recording.h"
 
-#include "ops/memory.h"
+#include "runtime/memory.h"
 
 namespace intel_ext::replay {
 
@@ -13,13 +13,12 @@ std::optional<Tensors> Recording::replay(c10::ArrayRef<at::Tensor> inputs,
     if (!held.emplace_back(copy.lock())) return {};
   }
 
-  const at::Tensor workspace = ops::empty_result({workspace_bytes_}, at::kByte);
+  const at::Tensor workspace = empty_result({workspace_bytes_}, at::kByte);
   c10::SmallVector<const void*, 8> bases = {workspace.const_data_ptr()};
   for (const at::Tensor& input : inputs) bases.push_back(input.const_data_ptr());
   Tensors outputs;
   for (const Output& output : outputs_) {
-    const at::Tensor& made =
-        outputs.emplace_back(ops::empty_result({output.elements}, output.dtype));
+    const at::Tensor& made = outputs.emplace_back(empty_result({output.elements}, output.dtype));
     bases.push_back(made.const_data_ptr());
     made.unsafeGetTensorImpl()->set_sizes_and_strides(output.sizes, output.strides, output.offset);
   }

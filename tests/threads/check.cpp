@@ -10,9 +10,9 @@
 #include <random>
 #include <thread>
 
-#include "ops/memory.h"
 #include "ops/steps.h"
-#include "ops/weight_cache.h"
+#include "runtime/memory.h"
+#include "runtime/weight_cache.h"
 
 // Nothing is recorded here.
 namespace intel_ext::ops {
@@ -25,7 +25,7 @@ void note_change() {}
 
 namespace {
 
-using namespace intel_ext::ops;
+using namespace intel_ext;
 
 std::atomic<int> failures = 0;
 

@@ -13,9 +13,9 @@
 #include "ops/cpu_ops.h"
 #include "ops/host.h"
 #include "ops/layout.h"
-#include "ops/memory.h"
 #include "ops/packed_layer.h"
 #include "ops/twins.h"
+#include "runtime/memory.h"
 
 namespace intel_ext::ops {
 namespace {

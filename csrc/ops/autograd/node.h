@@ -6,7 +6,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "ops/host.h"
-#include "ops/memory.h"
+#include "runtime/memory.h"
 
 namespace intel_ext::ops {
 

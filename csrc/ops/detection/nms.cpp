@@ -11,7 +11,7 @@
 #include "cpu/table.h"
 #include "ops/device/detection.h"
 #include "ops/host.h"
-#include "ops/memory.h"
+#include "runtime/memory.h"
 
 namespace intel_ext::ops {
 namespace {

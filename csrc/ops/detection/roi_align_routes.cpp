@@ -7,7 +7,7 @@
 #include "ops/detection/roi_align.h"
 #include "ops/host.h"
 #include "ops/layout.h"
-#include "ops/memory.h"
+#include "runtime/memory.h"
 
 namespace intel_ext::ops {
 namespace {

@@ -6,9 +6,9 @@
 #include "ops/bound_epilogue.h"
 #include "ops/host.h"
 #include "ops/layout.h"
-#include "ops/memory.h"
 #include "ops/quantized/call.h"
-#include "ops/weight_cache.h"
+#include "runtime/memory.h"
+#include "runtime/weight_cache.h"
 
 namespace intel_ext::ops {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "ops/layout.h"
 #include "ops/quantized/call.h"
-#include "ops/weight_cache.h"
+#include "runtime/weight_cache.h"
 
 namespace intel_ext::ops::onednn {
 

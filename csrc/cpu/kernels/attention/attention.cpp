@@ -1,0 +1,226 @@
+// Attention in blocks of keys, with a running softmax, so that its memory is linear in the length.
+//
+// A task is one panel of one head's queries. Queries lie in the lanes throughout: the scores come
+// out as [key][query], the softmax runs down them with no sum across lanes, and they are then the
+// panel for the product with the values as they lie.
+
+#include "cpu/kernels/drivers.h"
+#include "cpu/kernels/isa/activations.h"
+#include "cpu/kernels/isa/copy.h"
+#include "cpu/kernels/matmul/operands.h"
+
+namespace intel_ext::cpu::INTEL_EXT_TARGET {
+namespace {
+
+// A block of scores fills under half of L1. A multiple of both tile heights, and of a pair.
+constexpr int64_t kBlockKeys = kLanes == 16 ? 96 : 192;
+
+class Worker {
+ public:
+  Worker(const Attention& a, int64_t width)
+      : a_(a),
+        dtype_(a.query.dtype),
+        most_width_(width),
+        feature_steps_(steps_for(a.features, dtype_)),
+        key_stride_(round_up(feature_steps_, kLanes)),
+        block_keys_(round_up(even_piece(a.keys, kBlockKeys), 2)),
+        value_stride_(round_up(steps_for(block_keys_, dtype_), kLanes)) {
+    carve_scratch([&](const auto& take) {
+      take(keys_, a.keys * key_stride_ * kStepBytes);
+      take(values_, ceil_div(a.keys, block_keys_) * a.features * value_stride_ * kStepBytes);
+      take(queries_, feature_steps_ * width * kStepBytes);
+      take(scores_, block_keys_ * width * sizeof(float));
+      take(mask_, block_keys_ * width * sizeof(float));
+      take(mask_rows_, block_keys_ * width * sizeof(float));
+      take(sums_, round_up(a.features, kLanes) * width * sizeof(float));
+    });
+  }
+
+  void run(int64_t task) {
+    const int64_t panels = ceil_div(a_.queries, most_width_);
+    image_ = task / panels / a_.heads;
+    head_ = task / panels % a_.heads;
+    first_query_ = task % panels * most_width_;
+    count_ = min(most_width_, a_.queries - first_query_);
+    width_ = round_up(count_, kLanes);
+    enter_head(head_ / (a_.heads / a_.key_heads));
+    stage_panel(tokens(a_.query, head_, first_query_, count_), queries_, width_);
+    for (int j = 0; j < kMaxVectors; ++j) {
+      peak_[j] = splat(-kInfinity);
+      total_[j] = Vec{};
+    }
+
+    const bool pairs = uses_pairs(dtype_);
+    const int64_t seen = a_.causal ? min(a_.keys, first_query_ + count_) : a_.keys;
+    for (int64_t first = 0; first < seen; first += block_keys_) {
+      const int64_t keys = min(block_keys_, seen - first);
+      multiply_strip({keys_ + first * key_stride_, key_stride_ * kStepBytes, keys, feature_steps_,
+                      queries_, width_, pairs, scores_, width_, false});
+      if (a_.mask.data) stage_mask({first, keys});
+      for (int64_t j = 0; j < width_; j += kLanes) weigh({first, keys}, j);
+      multiply_strip({values_of(first), value_stride_ * kStepBytes, a_.features,
+                      steps_for(keys, dtype_), scores_, width_, pairs, sums_, width_, first > 0});
+    }
+    for (int64_t j = 0; j < width_; j += kLanes) write_out(j);
+  }
+
+  bool all_finite() const { return sum_lanes(poison_) == 0; }
+
+ private:
+  const char* token(const Heads& t, int64_t head, int64_t index) const {
+    return element(t.data, t.dtype,
+                   image_ * t.batch_stride + head * t.head_stride + index * t.token_stride);
+  }
+
+  Lines tokens(const Heads& t, int64_t head, int64_t first, int64_t count) const {
+    return {token(t, head, first), dtype_, count, a_.features, t.token_stride, 1};
+  }
+
+  float* values_of(int64_t key) const {
+    return values_ + key / block_keys_ * a_.features * value_stride_;
+  }
+
+  // Keys are copied too: where they lie, a head's are a whole token apart, and share few cache
+  // sets.
+  void enter_head(int64_t head) {
+    if (image_ * a_.key_heads + head == staged_head_) return;
+    staged_head_ = image_ * a_.key_heads + head;
+    const int64_t keys = a_.causal ? min(a_.keys, a_.queries) : a_.keys;
+    stage_rows(tokens(a_.key, head, 0, keys), keys_, key_stride_);
+    for (int64_t first = 0; first < keys; first += block_keys_) {
+      const int64_t stride = a_.value.token_stride;
+      stage_rows({token(a_.value, head, first), dtype_, a_.features, min(block_keys_, keys - first),
+                  1, stride},
+                 values_of(first), value_stride_);
+    }
+  }
+
+  // Into [key][query].
+  void stage_mask(Span keys) const {
+    const Heads& m = a_.mask;
+    Rows rows = {element(token(m, head_, first_query_), m.dtype, keys.first), m.dtype,
+                 m.token_stride};
+    if (m.dtype != Dtype::f32) {
+      convert_rows({mask_rows_, Dtype::f32, keys.count}, rows, count_, keys.count, Dtype::f32);
+      rows = {mask_rows_, Dtype::f32, keys.count};
+    }
+    stage_panel({rows.data, Dtype::f32, count_, keys.count, rows.stride, 1}, mask_, width_);
+  }
+
+  // Turns one vector of queries' scores into weights, relative to the highest score so far.
+  void weigh(Span keys, int64_t j) {
+    const int64_t width = width_;
+    float* const scores = scores_ + j;
+    const float* const mask = a_.mask.data ? mask_ + j : nullptr;
+    const Vec scale = splat(a_.scale);
+    const int64_t query = first_query_ + j;
+    const int64_t open = a_.causal ? clamp(query - keys.first + 1, 0, keys.count) : keys.count;
+
+    const Vec before = peak_[j / kLanes];
+    Vec peak = before;
+    for (int64_t i = 0; i < keys.count; ++i) {
+      Vec score = load(scores + i * width) * scale;
+      if (mask) score += load(mask + i * width);
+      if (i >= open) {
+        const int32_t first_lane = static_cast<int32_t>(min(keys.first + i - query, kLanes));
+        score = lane_numbers() >= first_lane ? score : splat(-kInfinity);
+      }
+      store(scores + i * width, score);
+      peak = at_least(score, peak);
+    }
+    peak_[j / kLanes] = peak;
+
+    // A query that has seen no key yet gives each a weight of zero.
+    const Vec base = peak == -kInfinity ? Vec{} : peak;
+    Vec total = {};
+    const auto weight = [&](int64_t i) __attribute__((always_inline)) {
+      return exp_or_zero(load(scores + i * width) - base);
+    };
+    if (uses_pairs(dtype_)) {
+      for (int64_t i = 0; i < keys.count; i += 2) {
+        const Vec low = round_to(weight(i), Dtype::bf16);
+        const Vec high = i + 1 < keys.count ? round_to(weight(i + 1), Dtype::bf16) : Vec{};
+        total += low + high;
+        store(scores + i / 2 * width, pair_up(low, high));
+      }
+    } else {
+      for (int64_t i = 0; i < keys.count; ++i) {
+        const Vec w = weight(i);
+        total += w;
+        store(scores + i * width, w);
+      }
+    }
+
+    const Vec shrink = exp_or_zero(before - base);
+    total_[j / kLanes] = total_[j / kLanes] * shrink + total;
+    if (keys.first == 0) return;
+    float* sums = sums_ + j;
+    for (int64_t n = a_.features; n > 0; --n, sums += width) store(sums, load(sums) * shrink);
+  }
+
+  void write_out(int64_t j) {
+    // A query that may see no key gives zeros, as in stock.
+    const Ints blind = total_[j / kLanes] == 0.f;
+    const Vec total = blind ? splat(1) : total_[j / kLanes];
+    const Vec peak = blind ? Vec{} : peak_[j / kLanes];
+    const Vec inverse = 1.f / total;
+    const int64_t queries = min(kLanes, count_ - j);
+    const int64_t first = (image_ * a_.queries + first_query_ + j) * a_.heads + head_;
+    for (int64_t i = 0; i < queries; ++i) {
+      a_.log_sums[first + i * a_.heads] = peak[i] + __builtin_logf(total[i]);
+    }
+    for (int64_t feature = 0; feature < a_.features; feature += kLanes) {
+      const int64_t count = a_.features - feature;
+      Vec square[kLanes];
+      INTEL_EXT_UNROLL
+      for (int i = 0; i < kLanes; ++i) {
+        square[i] = i < count ? load(sums_ + (feature + i) * width_ + j) * inverse : Vec{};
+      }
+      transpose_square(square);
+      for (int64_t i = 0; i < queries; ++i) {
+        poison_ += square[i] * 0.f;
+        char* out = const_cast<char*>(token(a_.out, head_, first_query_ + j + i));
+        store(element(out, dtype_, feature), square[i], dtype_, count);
+      }
+    }
+  }
+
+  const Attention& a_;
+  const Dtype dtype_;
+  const int64_t most_width_;
+  const int64_t feature_steps_;
+  const int64_t key_stride_;
+  const int64_t block_keys_;
+  const int64_t value_stride_;
+  float* keys_;     // [key][step]
+  float* values_;   // [block][feature][step]
+  float* queries_;  // [step][query]
+  float* scores_;   // [key][query]
+  float* mask_;
+  float* mask_rows_;
+  float* sums_;  // [feature][query]
+  int64_t staged_head_ = -1;
+  Vec poison_ = {};  // zero times every result
+
+  int64_t image_, head_, first_query_, count_, width_;  // of the task
+  Vec peak_[kMaxVectors];
+  Vec total_[kMaxVectors];
+};
+
+}  // namespace
+
+bool attention(const Attention& a, const Threads& threads) {
+  const int64_t width = panel_width(a.queries);
+  const int64_t panels = a.batch * a.heads * ceil_div(a.queries, width);
+  const int workers =
+      workers_for(threads, double(panels) * (width / kLanes) * a.keys * (2 * a.features + 16));
+  bool finite = true;
+  parallel(threads, workers, panels, [&](Tasks& tasks) {
+    Worker worker(a, width);
+    for (int64_t task; (task = tasks.next()) >= 0;) worker.run(task);
+    if (!worker.all_finite()) __atomic_store_n(&finite, false, __ATOMIC_RELAXED);
+  });
+  return finite;
+}
+
+}  // namespace intel_ext::cpu::INTEL_EXT_TARGET

@@ -1,0 +1,90 @@
+#include "cpu/kernels/matmul/epilogue.h"
+
+#include "cpu/kernels/isa/activations.h"
+#include "cpu/kernels/isa/copy.h"
+#include "cpu/kernels/isa/partition.h"
+
+namespace intel_ext::cpu::INTEL_EXT_TARGET {
+namespace {
+
+// With `kResiduals` false the loop holds no test for them: most layers have none.
+template <Activation kKind, Dtype kOut, bool kResiduals>
+void finish(const Epilogue& shared, const float* sums, int64_t stride, const Region& area) {
+  // Copies, since a store through `out` could otherwise change them for all the compiler knows.
+  const Epilogue e = shared;
+  const Region region = area;
+  const Vec alpha = splat(e.alpha);
+  const Vec beta = splat(e.beta);
+  for (int64_t i = 0; i < region.rows; ++i, sums += stride) {
+    const int64_t row = region.row + i;
+    char* out = element(e.out.data, kOut, row * e.out.stride + region.column);
+    const auto vector = [&](int64_t j, int64_t count) __attribute__((always_inline)) {
+      const int64_t column = region.column + j;
+      Vec y = load(sums + j) * load(e.scale + column) + load(e.shift + column);
+      if (kResiduals && e.before.data) {
+        y += load(element(e.before, row, column), e.before.dtype, count);
+      }
+      y = activate<kKind>(y, kKind == Activation::prelu ? load(e.slope + column) : alpha, beta);
+      if (kResiduals && e.after.data) {
+        const Vec after = load(element(e.after, row, column), e.after.dtype, count);
+        y = e.multiply_after ? y * after : y + after;
+      }
+      store(element(out, kOut, j), y, kOut, count);
+    };
+    int64_t j = 0;
+    for (; j + kLanes <= region.columns; j += kLanes) vector(j, kLanes);
+    if (j < region.columns) vector(j, region.columns - j);
+  }
+}
+
+}  // namespace
+
+Finish finish_for(const Epilogue& e) {
+  Finish chosen = nullptr;
+  with_activation(e.activation, [&]<Activation kKind>() {
+    with_dtype(e.out.dtype, [&](auto out) {
+      constexpr Dtype kOut = decltype(out)();
+      chosen =
+          e.before.data || e.after.data ? finish<kKind, kOut, true> : finish<kKind, kOut, false>;
+    });
+  });
+  return chosen;
+}
+
+void epilogue(const Rows& sums, int64_t rows, int64_t columns, const Epilogue& epilogue,
+              const Threads& threads) {
+  const Finish finish = finish_for(epilogue);
+  constexpr int64_t kBlock = 4096;  // floats: half of the smallest L1
+  const int64_t width = min(columns, kBlock);
+  const int64_t height = kBlock / width;
+  const int64_t across = ceil_div(columns, width);
+  const int workers = workers_for(threads, 8.0 * rows * columns / kLanes);
+  parallel(threads, workers, ceil_div(rows, height) * across, [&](Tasks& tasks) {
+    float block[kBlock + kLanes] = {};
+    for (int64_t task; (task = tasks.next()) >= 0;) {
+      const int64_t row = task / across * height;
+      const int64_t column = task % across * width;
+      const Region region = {row, column, min(height, rows - row), min(width, columns - column)};
+      convert_rows({block, Dtype::f32, width},
+                   {element(sums, row, column), sums.dtype, sums.stride}, region.rows,
+                   region.columns, Dtype::f32);
+      finish(epilogue, block, width, region);
+    }
+  });
+}
+
+void fold_norm(const Norm& norm, int64_t channels, float* scale, float* shift) {
+  for (int64_t c = 0; c < channels; c += kLanes) {
+    const auto get = [&](const float* values) {
+      return load(values + c, Dtype::f32, channels - c);
+    };
+    const Vec factor = (norm.weight ? get(norm.weight) : splat(1)) /
+                       square_root(get(norm.variance) + norm.epsilon);
+    const Vec offset =
+        (get(shift) - get(norm.mean)) * factor + (norm.bias ? get(norm.bias) : Vec{});
+    store(scale + c, factor, Dtype::f32, channels - c);
+    store(shift + c, offset, Dtype::f32, channels - c);
+  }
+}
+
+}  // namespace intel_ext::cpu::INTEL_EXT_TARGET

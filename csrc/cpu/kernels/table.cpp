@@ -1,0 +1,96 @@
+// This target's entry points.
+
+#include "cpu/table.h"
+
+#include "cpu/kernels/drivers.h"
+#include "cpu/kernels/isa/copy.h"
+#include "cpu/kernels/matmul/epilogue.h"
+#include "cpu/kernels/matmul/scaled_weights.h"
+
+namespace intel_ext::cpu::INTEL_EXT_TARGET {
+
+// These are called from nowhere else.
+Method convolution(const Convolution&, const Epilogue&, const Threads&);
+Method linear(const Linear&, const Epilogue&, const Threads&);
+Method choose_for_convolution(const Convolution&, Scaling);
+Method choose_for_linear(const Linear&, Scaling);
+int64_t weight_gradient_pieces(const Convolution&, const Threads&);
+bool weight_gradient(const WeightGradient&, const Threads&);
+void moments(const Moments&, const Threads&);
+void tail_gradient(const TailGradient&, const Threads&);
+void bernoulli(Twister&, double, const MutableRows&, int64_t);
+void lstm_step(const LstmStep&, const Threads&);
+void roi_align(const Regions&, const Threads&);
+void roi_align_backward(const Regions&, const Threads&);
+int64_t nms(const Suppression&, const Threads&);
+void sum_bags(const Bags*, int64_t, const Threads&);
+void spread_bags(const Bags*, int64_t, float, const Threads&);
+void interaction(const Interaction&, const Threads&);
+void average_pool(const Pooling&, const Threads&);
+void softmax(const Softmax&, const Threads&);
+void group_norm(const GroupNorm&, const Threads&);
+bool round_to_bytes(const Rounding&, const Threads&);
+void survey(const IntegerWeight&, Survey*);
+void integer_convolution(const IntegerConvolution&, const Epilogue&, const Threads&);
+void max_pool_bytes(const Pooling&, const Threads&);
+void weight_only_linear(const WeightOnlyLinear&, const Epilogue&, const Threads&);
+void rms_norm(const RmsNorm&, const Threads&);
+void rotary(const Rotary&, const Threads&);
+bool few_query_attention(const Attention&, const Threads&);
+
+namespace {
+
+// With queries in the lanes, fewer than a vector's would leave most of them empty.
+bool any_attention(const Attention& a, const Threads& threads) {
+  return (a.queries < kLanes ? few_query_attention : attention)(a, threads);
+}
+
+}  // namespace
+
+extern const Kernels kKernels = {kLanes,
+                                 kNativeBf16,
+                                 is_depthwise,
+                                 packed_bytes,
+                                 pack,
+                                 convolution,
+                                 linear,
+                                 product,
+                                 any_attention,
+                                 max_pool,
+                                 mean_pool,
+                                 gate,
+                                 layer_norm,
+                                 epilogue,
+                                 fold_norm,
+                                 transpose,
+                                 convert,
+                                 moments,
+                                 tail_gradient,
+                                 pack_transposed,
+                                 bernoulli,
+                                 lstm_step,
+                                 roi_align,
+                                 roi_align_backward,
+                                 nms,
+                                 sum_bags,
+                                 spread_bags,
+                                 interaction,
+                                 average_pool,
+                                 softmax,
+                                 group_norm,
+                                 round_to_bytes,
+                                 survey,
+                                 integer_convolution,
+                                 max_pool_bytes,
+                                 weight_only_linear,
+                                 rms_norm,
+                                 rotary,
+                                 integer_rate,
+                                 choose_for_convolution,
+                                 choose_for_linear,
+                                 scaled_bytes,
+                                 scale_weights,
+                                 weight_gradient_pieces,
+                                 weight_gradient};
+
+}  // namespace intel_ext::cpu::INTEL_EXT_TARGET
