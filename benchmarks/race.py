@@ -25,7 +25,7 @@ from workloads import SUITE, WORKLOADS
 
 from intel_ext import _C
 from intel_ext.cli.info import cpu_name
-from intel_ext.difference import relative_difference
+from intel_ext.inspection.difference import relative_difference
 
 HERE = Path(__file__).parent
 # Idle threads spin for a while, and would slow the next contender.

@@ -30,11 +30,11 @@ from .compat.settings import (
 )
 from .compat.verbosity import VERBOSE_OFF, VERBOSE_ON, VERBOSE_ON_CREATION, verbose
 from .explain import explain
+from .inspection.report import Report
 from .optimize import optimize, restore
+from .optimize.scopes import enable_overrides, overrides
+from .optimize.torchscript import enable_onednn_fusion
 from .quantization.conversion import quantize
-from .report import Report
-from .scopes import enable_overrides, overrides
-from .torchscript import enable_onednn_fusion
 
 optimize_transformers = llm.optimize
 

@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import _C, torchscript
+from . import _C
 from .capture import context, program, runner
 from .capture.plan import Plan
-from .difference import relative_difference
 from .fusion import Group
+from .inspection.difference import relative_difference
+from .inspection.rehearsal import rehearse
+from .inspection.report import FusedGroup, Left, Report
 from .nn.fused import _ACTIVATIONS, FusedConv, FusedLayer, FusedLinear
 from .nn.quantized import QuantizedEmbedding, QuantizedLayer
-from .optimize import check_model
+from .optimize import check_model, torchscript
 from .quantization.errors import layer_errors
-from .rehearsal import rehearse
-from .report import FusedGroup, Left, Report
 
 _LAYERS: tuple[type, ...] = (*FusedConv._LAYERS, *FusedLinear._LAYERS, QuantizedLayer)
 _TAILS: tuple[type, ...] = (

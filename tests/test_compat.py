@@ -12,9 +12,10 @@ from processes import python
 from torch import nn
 
 import intel_ext as ipex
-from intel_ext import _C, defaults
+from intel_ext import _C
 from intel_ext.capture.runner import runner_of
 from intel_ext.cpu.runtime import CPUPool, pin
+from intel_ext.optimize import defaults
 
 OLD = "intel_extension_for_pytorch"
 CPUS = sorted(os.sched_getaffinity(0))[:2]

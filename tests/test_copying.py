@@ -17,8 +17,8 @@ from torch.optim import LBFGS, SGD
 
 import intel_ext
 from intel_ext import optimize
+from intel_ext.inspection.reach import parts
 from intel_ext.quantization import Dynamic, prepare
-from intel_ext.reach import parts
 
 every_verb = pytest.mark.parametrize(
     "verb",

@@ -13,7 +13,7 @@ from torch import nn
 import intel_ext
 from intel_ext import _C
 from intel_ext.cli import main
-from intel_ext.difference import relative_difference
+from intel_ext.inspection.difference import relative_difference
 
 
 def test_it_lists_groups_with_their_modules(no_grad):

@@ -7,7 +7,7 @@ import torch
 from torchvision.models import resnet50
 
 from intel_ext.cli import main
-from intel_ext.difference import relative_difference
+from intel_ext.inspection.difference import relative_difference
 
 SCRIPTS = Path(__file__).parent / "ipex_scripts"
 

@@ -406,7 +406,7 @@ optimizer.step()
 assert not torch.equal(model(x), y)
 
 import intel_ext
-from intel_ext.difference import relative_difference
+from intel_ext.inspection.difference import relative_difference
 report = intel_ext.explain(model)
 assert (report.dtype, report.fused[0].steps) == ("bfloat16", ("conv2d", "relu"))
 own = intel_ext.optimize(build())

@@ -10,7 +10,7 @@ from reference import rms_error
 from torch import nn
 
 import intel_ext
-from intel_ext.difference import relative_difference
+from intel_ext.inspection.difference import relative_difference
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 

@@ -12,7 +12,7 @@ from torch import nn
 
 import intel_ext
 from intel_ext import _C
-from intel_ext.difference import relative_difference
+from intel_ext.inspection.difference import relative_difference
 
 convolution = torch.ops.intel_ext.convolution
 

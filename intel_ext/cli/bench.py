@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from .. import _C
-from ..difference import relative_difference
 from ..explain import explain
+from ..inspection.difference import relative_difference
 from ..optimize import optimize
 from . import models, zoo
 from .arguments import DTYPES, positive

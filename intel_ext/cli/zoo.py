@@ -15,7 +15,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from .. import _C
-from ..difference import relative_difference
+from ..inspection.difference import relative_difference
 from ..optimize import optimize, restore
 from .info import cpu_name
 from .models import ModelError

@@ -8,7 +8,7 @@ from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
-from ..torchscript import enable_onednn_fusion
+from ..optimize.torchscript import enable_onednn_fusion
 
 _OLD = "intel_extension_for_pytorch"
 _OURS = __name__.partition(".")[0]

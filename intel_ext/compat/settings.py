@@ -2,7 +2,7 @@
 
 import enum
 
-from .. import defaults
+from ..optimize import defaults
 
 
 class FP32MathMode(enum.IntEnum):

@@ -1,6 +1,7 @@
 """Configs for `intel_ext.quantize`, and the files of quantized models."""
 
-from ..compat.quantization import (
+from .configs import Dynamic, SmoothQuant, Static, WeightOnly
+from .preparation import (
     WoqLowpMode,
     WoqWeightDtype,
     convert,
@@ -12,7 +13,6 @@ from ..compat.quantization import (
     get_weight_only_quant_qconfig_mapping,
     prepare,
 )
-from .configs import Dynamic, SmoothQuant, Static, WeightOnly
 from .storage import load, save
 
 __all__ = ["Dynamic", "SmoothQuant", "Static", "WeightOnly", "load", "save"]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from ..rehearsal import as_arguments, rehearse
+from ..inspection.rehearsal import as_arguments, rehearse
 from .candidates import Candidate
 from .configs import Config, SmoothQuant, Static
 

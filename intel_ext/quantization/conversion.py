@@ -9,11 +9,11 @@ from torch import nn
 
 from ..capture import runner
 from ..capture.tracer.recording import is_constant
-from ..copying import copy_model
 from ..fusion import Options
+from ..inspection.reach import hook_tables
 from ..nn.quantized import QuantizedEmbedding, QuantizedLayer, QuantizedModule, protect
 from ..optimize import apply_options, check_model
-from ..reach import hook_tables
+from ..optimize.copying import copy_model
 from .calibration import InputRounding, calibrate, needs_calibration
 from .candidates import Candidate, find_candidates, window_of
 from .configs import Config, WeightOnly

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..inspection.rehearsal import rehearse
+from ..inspection.report import Quantized
 from ..nn.quantized import QuantizedLayer, QuantizedModule
-from ..rehearsal import rehearse
-from ..report import Quantized
 
 
 def _input_errors(model: nn.Module, args: Any, kwargs: Any) -> dict[nn.Module, float]:

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from ... import _C
-from ...reach import within_reach
+from ...inspection.reach import within_reach
 from ..guards import Guard
 from . import attributes, bytecode, library, stock
 from .decline import Decline, Raised, declining, name_of

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..quantization.configs import Config, Dynamic, Static, WeightOnly
+from .configs import Config, Dynamic, Static, WeightOnly
 
 _BYTES = (torch.qint8, torch.quint8, torch.int8, torch.uint8)
 # Observers are known by name, since torch.ao is deprecated and may not be there to import.

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import _C
-from .fusion import Options
-from .report import FusedGroup
+from .. import _C
+from ..fusion import Options
+from ..inspection.report import FusedGroup
 
 # Where a traced module, or a subclass of `ScriptModule`, keeps the one that it is a shell of.
 _INNER = "_actual_script_module"

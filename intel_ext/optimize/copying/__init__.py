@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from ..reach import hook_tables, own_dict, parts, weak_target, within_reach
+from ...inspection.reach import hook_tables, own_dict, parts, weak_target, within_reach
 from ..torchscript import copy_script
 from . import hooks, tensors
 from .rebinding import Rebinder

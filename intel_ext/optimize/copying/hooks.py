@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.hooks import RemovableHandle
 
-from ..reach import hook_tables
+from ...inspection.reach import hook_tables
 
 Table = dict[int, Any]
 

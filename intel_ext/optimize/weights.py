@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from . import _C
-from .nn.quantized import QuantizedEmbedding, QuantizedLayer
+from .. import _C
+from ..nn.quantized import QuantizedEmbedding, QuantizedLayer
 
 
 def own_weights(module: nn.Module) -> Iterator[torch.Tensor]:

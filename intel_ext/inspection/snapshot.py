@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.jit._script import RecursiveScriptModule
 
-from . import _C
+from .. import _C
 from .reach import hook_tables, names_used, own_dict, parts, plain_data, slots, within_reach
 
 # Larger tensors are saved only once an op is about to write to them, or the weights would be held

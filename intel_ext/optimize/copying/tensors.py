@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _C
-from ..reach import plain_data
+from ... import _C
+from ...inspection.reach import plain_data
 from .refusal import CopyRefused
 
 _ALIGNMENT = 64  # bytes; a multiple of every element's size

@@ -26,7 +26,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 from torch.utils.hooks import RemovableHandle
 
-from . import _C
+from .. import _C
 
 _ATOMS = {type(None), bool, int, float, complex, str, bytes}
 _SEQUENCES = (list, tuple, set, frozenset, deque)

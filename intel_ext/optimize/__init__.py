@@ -8,15 +8,16 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from . import _C, defaults, torchscript
-from .capture import program, runner
+from .. import _C
+from ..capture import program, runner
+from ..fusion import Options
+from ..inspection.rehearsal import as_arguments, rehearse
+from ..nn.fused import FusedLayer, check_dtype
+from ..optim.fused_step import set_fused_step
+from . import defaults, torchscript
 from .copying import copy_model
+from .copying.optimizers import check_belongs, copy_optimizer
 from .copying.refusal import CopyRefused
-from .fusion import Options
-from .nn.fused import FusedLayer, check_dtype
-from .optim.copying import check_belongs, copy_optimizer
-from .optim.fused_step import set_fused_step
-from .rehearsal import as_arguments, rehearse
 from .weights import move_out_of_files, own_weights
 
 Model = TypeVar("Model", bound=nn.Module)

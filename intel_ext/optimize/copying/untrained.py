@@ -15,7 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ..reach import plain_data
+from ...inspection.reach import plain_data
 
 
 def _storage(tensor: Tensor | None) -> StorageWeakRef | None:

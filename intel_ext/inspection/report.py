@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from math import hypot
 from typing import Any
 
-from .nn.fused import FusedLayer
+from ..nn.fused import FusedLayer
 
 
 @dataclass(frozen=True)

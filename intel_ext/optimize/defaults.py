@@ -2,7 +2,7 @@
 
 import torch
 
-from . import _C
+from .. import _C
 
 channels_last = True
 fp32_in_bf16 = False

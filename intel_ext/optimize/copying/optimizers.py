@@ -7,9 +7,9 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..copying import faithful_copy
-from ..copying.refusal import CopyRefused
-from ..reach import own_dict
+from ...inspection.reach import own_dict
+from . import faithful_copy
+from .refusal import CopyRefused
 
 
 def check_belongs(optimizer: Optimizer, model: nn.Module) -> None:

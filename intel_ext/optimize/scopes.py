@@ -2,9 +2,9 @@
 
 from contextlib import AbstractContextManager
 
-from . import _C
-from .capture import context
-from .fusion import Options
+from .. import _C
+from ..capture import context
+from ..fusion import Options
 
 
 def overrides() -> AbstractContextManager[None]:

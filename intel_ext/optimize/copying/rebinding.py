@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from ..reach import globals_used, names_used, own_dict, weak_target
+from ...inspection.reach import globals_used, names_used, own_dict, weak_target
 
 
 class _Globals(dict[str, Any]):

@@ -1,0 +1,1 @@
+"""Looking at a model without changing it: what it holds, calls that leave no trace, and reports."""
