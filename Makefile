@@ -85,6 +85,7 @@ lint: .venv/requirements
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 format: .venv/requirements
