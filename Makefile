@@ -8,10 +8,11 @@ export INTEL_EXT_DEVELOP := 1
 CXX_FILES = $(shell find benchmarks csrc examples tests -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 
 # What `make sanitize` runs: the tests of the kernels and of the ops' argument checks.
-SANITIZED_TESTS = tests/sanitized.py tests/test_kernels.py tests/test_ops.py tests/test_winograd.py \
-  tests/test_attention.py tests/test_gradients.py tests/test_detection.py tests/test_embeddings.py \
-  tests/test_overrides.py tests/test_recurrent.py tests/test_replay.py tests/test_quantized_kernels.py \
-  tests/test_int16.py
+SANITIZED_TESTS = tests/ops/sanitized.py tests/ops/test_kernels.py tests/ops/test_ops.py \
+  tests/ops/test_winograd.py tests/overrides/test_attention.py tests/ops/test_gradients.py \
+  tests/ops/test_detection.py tests/nn/test_embeddings.py tests/overrides/test_overrides.py \
+  tests/overrides/test_recurrent.py tests/program/test_replay.py \
+  tests/ops/test_quantized_kernels.py tests/ops/test_int16.py
 
 .PHONY: build demo test check-full check-arm sanitize sanitize-kernels sanitize-threads test-gpu \
   bench bench-gpu build-gpu docs lint format clean
@@ -72,7 +73,7 @@ build-gpu:
 	INTEL_EXT_CUDA=1 $(PYTHON) setup.py --quiet build_ext --inplace
 
 test-gpu: build-gpu
-	$(PYTHON) -m pytest --noconftest tests/test_devices.py $(PYTEST_ARGS)
+	$(PYTHON) -m pytest --noconftest tests/ops/test_devices.py $(PYTEST_ARGS)
 
 bench-gpu: build-gpu
 	PYTHONPATH=. $(PYTHON) benchmarks/gpu.py

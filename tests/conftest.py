@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from devices import TARGETS
 from hypothesis import HealthCheck, settings
 
 from intel_ext import _C
@@ -15,16 +16,17 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-TARGETS = [name for name, supported in _C.targets().items() if supported]
-
 
 def pytest_report_header():
     return f"intel_ext targets: {', '.join(TARGETS)}"
 
 
 def pytest_collection_modifyitems(items):
-    """The files that compile come first, so that the others run beside them."""
-    items.sort(key=lambda item: item.path.name != "test_cpp.py")
+    """The files that compile come first, so that the others run beside them.
+
+    The rest go by name, whatever their folder.
+    """
+    items.sort(key=lambda item: (item.path.name != "test_cpp.py", item.path.name))
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,173 @@
+"""C++ programs that link the library."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import skimage.data
+import torch
+import torch.nn.functional as F
+import torchvision
+from blocks import randomize
+from paths import ROOT
+from PIL import Image
+
+import intel_ext
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+TORCH = Path(torch.__file__).parent
+
+
+def call(*command, check=True, **environment):
+    result = subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | environment, check=False
+    )
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def configure(source, build, prefix, *settings, check=True):
+    policy = "-DCMAKE_POLICY_VERSION_MINIMUM=3.5"  # CMake 4 refuses older projects without it
+    arguments = "-S", source, "-B", build, "-GNinja", f"-DCMAKE_PREFIX_PATH={prefix}", policy
+    return call("cmake", *arguments, *settings, check=check)
+
+
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    build = tmp_path_factory.mktemp("consumer")
+    output = configure(
+        ROOT / "tests/cpp", build, intel_ext.cmake_prefix_path, "-DPACKAGE=intel_ext_pt_cpu"
+    )
+    assert "Found INTEL_EXT_PT_CPU: TRUE" in output.stdout
+    call("cmake", "--build", build)
+    return build
+
+
+def photograph():
+    square = torchvision.transforms.functional.to_tensor(skimage.data.chelsea())[None, :, :, 75:375]
+    return torchvision.transforms.functional.normalize(
+        F.adaptive_avg_pool2d(square, 224), [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+    )
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """The folder with stock.pt, ours.pt and cat.ppm, and the logits that Python gets."""
+    folder = tmp_path_factory.mktemp("files")
+    torch.manual_seed(0)
+    model, x = randomize(torchvision.models.resnet18()), photograph()
+    Image.fromarray(skimage.data.chelsea()).save(folder / "cat.ppm")
+    with torch.no_grad():
+        for name, contender in (("stock", model), ("ours", intel_ext.optimize(model))):
+            torch.jit.freeze(torch.jit.trace(contender, x, check_trace=False)).save(
+                folder / f"{name}.pt"
+            )
+        return folder, model(x)[0]
+
+
+def test_the_library_is_linked_and_needs_no_python(programs):
+    libraries = call("ldd", programs / "classify").stdout
+    assert "libintel-ext-pt-cpu.so => /" in libraries
+    assert "not found" not in libraries
+    names = [line.split()[0] for line in libraries.splitlines()]
+    assert not [name for name in names if "python" in name or "torch_cuda" in name]
+
+
+@pytest.mark.parametrize("archive", ["stock.pt", "ours.pt"])
+def test_the_example_agrees_with_python(programs, files, archive):
+    folder, logits = files
+    lines = call(programs / "classify", folder / archive, folder / "cat.ppm").stdout.splitlines()
+    values, classes = logits.topk(5)
+    assert [int(line.split()[1]) for line in lines[:5]] == classes.tolist()
+    assert [float(line.split()[3]) for line in lines[:5]] == pytest.approx(
+        values.tolist(), rel=1e-4
+    )
+
+
+@pytest.mark.parametrize(("setting", "ours", "stock"), [("1", 20, 0), ("0", 0, 20)])
+def test_linking_fuses_a_stock_archive_unless_turned_off(programs, files, setting, ours, stock):
+    output = call(
+        programs / "probe", files[0] / "stock.pt", INTEL_EXT_JIT_FUSION=setting
+    ).stdout.split()
+    assert max(map(float, output[:2])) < 1e-4
+    assert (output.count("intel_ext::convolution"), output.count("aten::_convolution")) == (
+        ours,
+        stock,
+    )
+
+
+def test_a_quantized_archive_gives_pythons_answers(programs, files, tmp_path):
+    model, x = randomize(torchvision.models.resnet18()), photograph()
+    with torch.no_grad():
+        small = intel_ext.quantize(model, intel_ext.quantization.Static(), [x])
+        torch.jit.freeze(torch.jit.trace(small, x)).save(tmp_path / "int8.pt")
+        logits = small(x)[0].tolist()
+    lines = call(programs / "classify", tmp_path / "int8.pt", files[0] / "cat.ppm").stdout
+    _, best, _, value = lines.splitlines()[0].split()
+    # The program resizes the picture itself, so a few roundings fall the other way.
+    assert [float(value), logits[int(best)]] == pytest.approx([max(logits)] * 2, rel=0.02)
+
+
+def test_bad_files_are_named(programs, files, tmp_path):
+    archive, picture = files[0] / "stock.pt", files[0] / "cat.ppm"
+    (tmp_path / "half.pt").write_bytes(archive.read_bytes()[:100_000])
+    (tmp_path / "half.ppm").write_bytes(picture.read_bytes()[:1000])
+    torch.save({"weight": torch.ones(2)}, tmp_path / "weights.pt")
+    for arguments, message in [
+        ((tmp_path / "missing.pt", picture), "cannot open"),
+        ((tmp_path / "half.pt", picture), "half.pt is cut short, or is not a TorchScript archive"),
+        ((tmp_path / "weights.pt", picture), "is not a TorchScript archive"),
+        ((picture, picture), "is not a TorchScript archive"),
+        ((archive, archive), "not a binary PPM"),
+        ((archive, tmp_path / "half.ppm"), "half.ppm is cut short"),
+    ]:
+        result = call(programs / "classify", *arguments, check=False)
+        assert result.returncode == 1
+        assert message in result.stderr
+
+
+def test_it_answers_to_ipex_and_offers_a_modern_target(tmp_path):
+    for source, settings in (("tests/cpp", ["-DPACKAGE=IPEX"]), ("examples/cpp", [])):
+        build = tmp_path / source
+        configure(ROOT / source, build, intel_ext.cmake_prefix_path, *settings)
+        assert "libintel-ext-pt-cpu.so" in (build / "build.ninja").read_text()
+
+
+def libtorch_folder(folder):
+    """A libtorch of its own, made of links to the installed torch."""
+    for part in ("lib", "include"):
+        (folder / part).mkdir(parents=True)
+        for entry in (TORCH / part).iterdir():
+            (folder / part / entry.name).symlink_to(entry)
+    return folder
+
+
+@pytest.mark.full
+def test_it_builds_and_installs_into_a_libtorch_folder(files, tmp_path):
+    libtorch = libtorch_folder(tmp_path / "lib torch")
+    configure(ROOT, tmp_path / "library", libtorch)
+    call("cmake", "--build", tmp_path / "library", "--target", "install", "-j", str(os.cpu_count()))
+    shutil.rmtree(tmp_path / "library")
+    configure(ROOT / "examples/cpp", tmp_path / "example", libtorch)
+    call("cmake", "--build", tmp_path / "example")
+    assert (
+        f"{libtorch}/lib/libintel-ext-pt-cpu.so"
+        in call("ldd", tmp_path / "example/classify").stdout
+    )
+    output = call(tmp_path / "example/classify", files[0] / "ours.pt", files[0] / "cat.ppm").stdout
+    assert output.startswith(f"class {files[1].argmax()} ")
+
+
+def test_another_libtorch_is_refused(tmp_path):
+    header = tmp_path / "libtorch/include/torch/headeronly/version.h"
+    header.parent.mkdir(parents=True)
+    header.write_text(
+        "".join(f"#define TORCH_VERSION_{part} 9\n" for part in ("MAJOR", "MINOR", "PATCH"))
+    )
+    (tmp_path / "libtorch/lib").mkdir()
+    (tmp_path / "libtorch/lib/libtorch_cpu.so").touch()
+    prefixes = f"{intel_ext.cmake_prefix_path};{tmp_path / 'libtorch'}"
+    result = configure(ROOT / "examples/cpp", tmp_path / "build", prefixes, check=False)
+    assert "holds torch 9.9.9" in " ".join(result.stderr.split())

@@ -1,0 +1,41 @@
+"""The examples run, offline."""
+
+import pytest
+import torch
+import torchvision
+from paths import ROOT
+from processes import run
+
+EXAMPLES = ROOT / "examples"
+
+
+@pytest.mark.parametrize(
+    ("script", "ways"),
+    [("inference.py", 4), ("torchscript.py", 5), ("torch_compile.py", 3), ("torch_export.py", 3)],
+)
+def test_every_way_to_deploy_gives_the_same_class(script, ways):
+    result = run(EXAMPLES / script, "--model", "resnet10t", "--random-weights")
+    assert result.returncode == 0, result.stderr
+    classes = [line.partition("class ")[2].partition(",")[0] for line in result.stdout.splitlines()]
+    assert classes == [classes[0]] * ways
+    assert classes[0].isdecimal()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_training_saves_a_checkpoint_that_stock_loads(dtype, tmp_path):
+    settings = "--offline", 4, "--batch", 2, "--dtype", dtype, "--checkpoint", tmp_path / "saved.pt"
+    result = run(EXAMPLES / "train.py", *settings)
+    assert result.returncode == 0, result.stderr
+    assert "2/2" in result.stderr
+    saved, model = torch.load(tmp_path / "saved.pt"), torchvision.models.resnet50(num_classes=10)
+    model.load_state_dict(saved["model"])
+    torch.optim.SGD(model.parameters()).load_state_dict(saved["optimizer"])
+    assert model.bn1.num_batches_tracked == 2
+    assert all(p.isfinite().all() for p in model.parameters())
+
+
+def test_dlrm_learns():
+    result = run(EXAMPLES / "dlrm.py")
+    assert result.returncode == 0, result.stderr
+    losses = [float(line.split()[-1]) for line in result.stdout.splitlines()]
+    assert losses[-1] < 0.3 * losses[0]
