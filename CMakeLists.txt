@@ -39,7 +39,7 @@ endif()
 add_subdirectory(csrc/cpu)
 
 file(GLOB op_sources CONFIGURE_DEPENDS csrc/runtime/*.cpp csrc/ops/*.cpp csrc/ops/*/*.cpp
-     csrc/overrides/*.cpp csrc/replay/*.cpp csrc/jit/*.cpp csrc/api.cpp)
+     csrc/overrides/*.cpp csrc/program/*.cpp csrc/jit/*.cpp csrc/api.cpp)
 add_library(intel_ext_pt_cpu SHARED ${op_sources})
 set_target_properties(intel_ext_pt_cpu PROPERTIES OUTPUT_NAME intel-ext-pt-cpu)
 target_link_libraries(intel_ext_pt_cpu PRIVATE intel_ext_kernels PUBLIC intel_ext::libtorch)

@@ -1,13 +1,50 @@
 #include "ops/bound_epilogue.h"
 
+#include "cpu/table.h"
 #include "ops/activations.h"
 #include "ops/host.h"
 #include "ops/layout.h"
 
 namespace intel_ext::ops {
 
+cpu::Epilogue Tail::folded() const {
+  const cpu::Kernels& k = kernels();
+  thread_local std::vector<float> floats;
+  const int64_t padded = channels + cpu::kChannelPadding;
+  floats.resize(std::max<size_t>(floats.size(), padded * (mean.data ? 7 : 3)));
+  const auto array = [&, first = floats.data()](int index) { return first + index * padded; };
+  const auto copy = [&](const cpu::Rows& values, int index, int64_t count) {
+    k.convert(array(index), cpu::Dtype::f32, values.data, values.dtype, count, cpu::Dtype::f32);
+    return array(index);
+  };
+  const auto as_floats = [&](const cpu::Rows& values, int spare) -> const float* {
+    if (values.dtype == cpu::Dtype::f32) return static_cast<const float*>(values.data);
+    return copy(values, spare, channels);
+  };
+
+  cpu::Epilogue e = epilogue;
+  e.scale = array(0);
+  e.shift = array(1);
+  e.slope = array(2);
+  std::fill(array(0) + (mean.data ? channels : 0), array(1), 1.f);
+  std::fill(array(1) + (bias.data ? channels : 0), array(2), 0.f);
+  if (bias.data) copy(bias, 1, channels);
+  if (mean.data) {
+    k.fold_norm({as_floats(mean, 3), as_floats(variance, 4), as_floats(norm_weight, 5),
+                 as_floats(norm_bias, 6), epsilon},
+                channels, array(0), array(1));
+  }
+  if (slope.data) {
+    const int64_t count = shares_slope ? 1 : channels;
+    const float first = *copy(slope, 2, count);
+    std::fill(array(2) + count, array(3), first);
+  }
+  return e;
+}
+
 BoundEpilogue::BoundEpilogue(const char* op, const Layer& layer, const at::Tensor& out,
-                             int64_t channel_axis) {
+                             int64_t channel_axis, Emitter& emit)
+    : emit_(emit) {
   const Epilogue& e = layer.epilogue;
   const int64_t channels = out.size(channel_axis);
   const Activation& activation = find_activation(op, e.activation);
@@ -33,7 +70,9 @@ BoundEpilogue::BoundEpilogue(const char* op, const Layer& layer, const at::Tenso
 cpu::Rows BoundEpilogue::bind_values(const OptionalTensor& values) {
   if (!given(values)) return {};
   const at::Tensor& dense =
-      values->is_contiguous() ? *values : kept_.emplace_back(values->contiguous());
+      values->is_contiguous()
+          ? *values
+          : kept_.emplace_back(emit_.view_or_copy(values->contiguous(), *values));
   return {dense.const_data_ptr(), dtype_of(dense)};
 }
 
@@ -48,14 +87,14 @@ cpu::Rows BoundEpilogue::bind_residual(const OptionalTensor& residual, const at:
     same_rows &= axis == channel_axis || kept.size(axis) == 1 || kept.stride(axis) == 0;
   }
   if (!same_rows)
-    kept = channel_axis == kept.dim() - 1 ? kept.contiguous() : to_channels_last(kept);
+    kept = channel_axis == kept.dim() - 1 ? emit_.view_or_copy(kept.contiguous(), kept)
+                                          : to_channels_last(kept, emit_);
   return {kept.const_data_ptr(), dtype_of(kept), same_rows ? 0 : channels};
 }
 
 void BoundEpilogue::apply(const at::Tensor& sums) const {
-  launch(
-      {Sums{{sums.const_data_ptr(), dtype_of(sums), tail_.channels}, sums.numel() / tail_.channels},
-       tail_});
+  kernels().epilogue({sums.const_data_ptr(), dtype_of(sums), tail_.channels},
+                     sums.numel() / tail_.channels, tail_.channels, tail_.folded(), threads());
 }
 
 }  // namespace intel_ext::ops

@@ -52,7 +52,7 @@ Statistics batch_statistics(const at::Tensor& input, int64_t channels) {
   const cpu::Columns shape = columns_of(input, channels);
   const at::Tensor pieces = empty_sums(shape, 2);
   float* sums = pieces.mutable_data_ptr<float>();
-  unrecorded_kernels().moments({shape, input.const_data_ptr(), sums}, threads());
+  kernels().moments({shape, input.const_data_ptr(), sums}, threads());
 
   std::vector<double> mean(channels), squares(channels);
   for (int64_t piece = 0; piece < shape.pieces; ++piece, sums += 2 * shape.stride) {
@@ -81,7 +81,7 @@ cpu::TailGradient gradient_pass(const at::Tensor& gradient, int64_t channels,
           beta};
 }
 
-void run(const cpu::TailGradient& pass) { unrecorded_kernels().tail_gradient(pass, threads()); }
+void run(const cpu::TailGradient& pass) { kernels().tail_gradient(pass, threads()); }
 
 std::array<ChannelValues, 3> run_and_sum(cpu::TailGradient pass) {
   const cpu::Columns& shape = pass.shape;

@@ -16,14 +16,17 @@
 namespace intel_ext::ops {
 namespace {
 
-void run_on_weight(const Layer& layer, const cpu::Convolution& c, const Tail& tail) {
+void run_on_weight(const Layer& layer, const cpu::Convolution& c, const Tail& tail, Emitter& emit) {
   const at::Tensor& weight = layer.operands.weight;
-  run_packed(c, tail, weight, layer.policy.prepack, [&](void* to) {
-    const bool channels_last = !weight.is_contiguous() && is_dense_channels_last(weight);
-    const at::Tensor dense = channels_last ? weight : weight.contiguous();
-    kernels().pack(c.filter, {dense.const_data_ptr(), dtype_of(dense), channels_last}, to,
-                   threads());
-  });
+  run_packed(
+      c, tail, weight, layer.policy.prepack,
+      [&](void* to) {
+        const bool channels_last = !weight.is_contiguous() && is_dense_channels_last(weight);
+        const at::Tensor dense = channels_last ? weight : weight.contiguous();
+        kernels().pack(c.filter, {dense.const_data_ptr(), dtype_of(dense), channels_last}, to,
+                       threads());
+      },
+      emit);
 }
 
 at::Tensor for_stock(const Layer& layer, const at::Tensor& operand) {
@@ -40,35 +43,38 @@ at::Tensor finish(const char* op, const Layer& layer, const at::Tensor& sums,
   return out;
 }
 
-at::Tensor our_linear(const Layer& layer, const at::Tensor& rows, at::IntArrayRef sizes) {
+at::Tensor our_linear(const Layer& layer, const at::Tensor& rows, at::IntArrayRef sizes,
+                      Emitter& emit) {
   const at::Tensor& weight = layer.operands.weight;
   const int64_t outputs = weight.size(0);
   const int64_t inputs = weight.size(1);
   const cpu::Dtype compute = dtype_of(layer.compute_dtype());
-  at::Tensor out = empty_result(sizes, layer.result_dtype());
-  const BoundEpilogue epilogue(kLinear, layer, out, out.dim() - 1);
+  at::Tensor out = emit.result(sizes, layer.result_dtype());
+  const BoundEpilogue epilogue(kLinear, layer, out, out.dim() - 1, emit);
 
   if (packs_linear_weight(weight, layer.compute_dtype()) && layer.policy.prepack &&
       can_be_watched(weight)) {
     const cpu::Filter filter = {1, inputs, outputs, 1, compute};
     const cpu::Axis tokens = {rows.size(0), rows.size(0), 1, 1, 0, 1, rows.stride(0)};
     run_on_weight(layer, {rows.const_data_ptr(), dtype_of(rows), 1, 0, {}, tokens, filter, nullptr},
-                  epilogue.get());
+                  epilogue.get(), emit);
   } else {
-    const at::Tensor plain = as_rows(weight);
+    const at::Tensor plain = as_rows(weight, emit);
     cpu::Linear linear = {rows_of(rows), rows_of(plain), rows.size(0), inputs, outputs, compute};
     if (const auto scaling = integer_scaling(weight, compute, false))
       linear.method = kernels().choose_for_linear(linear, *scaling);
-    launch({linear, epilogue.get()});
+    emit.launch([linear, tail = epilogue.get()] {
+      last_method() = kernels().linear(linear, tail.folded(), threads());
+    });
   }
   return out;
 }
 
 at::Tensor our_convolution(const Layer& layer, const at::Tensor& given_input, int64_t groups,
-                           const ConvolutionShape& shape, at::IntArrayRef sizes) {
+                           const ConvolutionShape& shape, at::IntArrayRef sizes, Emitter& emit) {
   const at::Tensor& weight = layer.operands.weight;
   const bool readable = given_input.stride(1) == 1 || given_input.size(1) == 1;
-  const at::Tensor input = readable ? given_input : to_channels_last(given_input);
+  const at::Tensor input = readable ? given_input : to_channels_last(given_input, emit);
   const auto axis = [&](int64_t i) -> cpu::Axis {
     if (i < 0) return {};
     return {input.size(i + 2), sizes[i + 2],      weight.size(i + 2), shape.stride[i],
@@ -82,11 +88,11 @@ at::Tensor our_convolution(const Layer& layer, const at::Tensor& given_input, in
                               height.kernel * width.kernel,
                               dtype_of(layer.compute_dtype()),
                               std::max(width.stride, width.dilation) > cpu::kFarApart};
-  at::Tensor out = empty_channels_last(sizes, layer.result_dtype());
+  at::Tensor out = empty_channels_last(sizes, layer.result_dtype(), emit);
   run_on_weight(layer,
                 {input.const_data_ptr(), dtype_of(input), sizes[0], input.stride(0), height, width,
                  filter, nullptr, layer.policy.winograd},
-                BoundEpilogue(kConvolution, layer, out, 1).get());
+                BoundEpilogue(kConvolution, layer, out, 1, emit).get(), emit);
   return out;
 }
 
@@ -102,16 +108,18 @@ Layer up_to_norm(const Layer& layer) {
 
 }  // namespace
 
-at::Tensor linear_cpu(const Layer& layer) {
+at::Tensor linear_cpu(const Layer& layer, Emitter& emit) {
   const at::SymDimVector shape = linear_shape(layer.operands);
   check_layer(kLinear, layer, shape, shape.size() - 1);
-  if (!residuals_fit(layer.epilogue, shape))
-    return finish_linear(linear_cpu(up_to_norm(layer)), layer);
-  if (!has_kernels(kLinear, layer)) return linear_twin(layer);
+  if (const bool fit = residuals_fit(layer.epilogue, shape); !fit || !has_kernels(kLinear, layer)) {
+    emit.once();
+    return fit ? linear_twin(layer) : finish_linear(linear_cpu(up_to_norm(layer)), layer);
+  }
   const at::IntArrayRef sizes = c10::asIntArrayRefUnchecked(shape);
-  const at::Tensor rows = as_rows(layer.operands.input);
+  const at::Tensor rows = as_rows(layer.operands.input, emit);
   const Route route = linear_route(layer);
-  if (route == Route::ours) return our_linear(layer, rows, sizes);
+  if (route == Route::ours) return our_linear(layer, rows, sizes, emit);
+  emit.once();
   const at::Tensor sums =
       route == Route::onednn
           ? onednn::linear(layer, rows)
@@ -119,21 +127,24 @@ at::Tensor linear_cpu(const Layer& layer) {
   return finish(kLinear, layer, sums.contiguous().view(sizes), sizes.size() - 1);
 }
 
-at::Tensor convolution_cpu(const Layer& layer, const Geometry& geometry) {
+at::Tensor convolution_cpu(const Layer& layer, const Geometry& geometry, Emitter& emit) {
   const ConvolutionShape shape = convolution_shape(layer.operands, geometry);
   check_layer(kConvolution, layer, shape.result, shape.channel_axis());
-  if (!residuals_fit(layer.epilogue, shape.result)) {
-    return finish_convolution(convolution_cpu(up_to_norm(layer), geometry), layer, geometry);
+  if (const bool fit = residuals_fit(layer.epilogue, shape.result);
+      !fit || !has_kernels(kConvolution, layer)) {
+    emit.once();
+    return fit ? convolution_twin(layer, geometry)
+               : finish_convolution(convolution_cpu(up_to_norm(layer), geometry), layer, geometry);
   }
-  if (!has_kernels(kConvolution, layer)) return convolution_twin(layer, geometry);
   const at::Tensor input = shape.batched ? layer.operands.input : layer.operands.input.unsqueeze(0);
   at::DimVector sizes(c10::asIntArrayRefUnchecked(shape.result));
   if (!shape.batched) sizes.insert(sizes.begin(), 1);
 
   at::Tensor out;
   if (const Route route = convolution_route(layer, geometry); route == Route::ours) {
-    out = our_convolution(layer, input, geometry.groups, shape, sizes);
+    out = our_convolution(layer, input, geometry.groups, shape, sizes, emit);
   } else {
+    emit.once();
     const at::Tensor x = to_channels_last(input);
     const at::Tensor sums =
         route == Route::onednn
@@ -142,7 +153,7 @@ at::Tensor convolution_cpu(const Layer& layer, const Geometry& geometry) {
                                 geometry, shape);
     out = finish(kConvolution, layer, to_channels_last(sums), 1);
   }
-  if (!result_is_channels_last(layer.operands, geometry)) out = to_channels_first(out);
+  if (!result_is_channels_last(layer.operands, geometry)) out = to_channels_first(out, emit);
   return shape.batched ? out : out.squeeze(0);
 }
 

@@ -5,19 +5,12 @@
 
 #include <sys/sysinfo.h>
 
-#include "ops/steps.h"
-
 namespace intel_ext::ops {
 
 bool is_within_storage(const at::Tensor& t) {
   return t.numel() == 0 ||
          at::detail::computeStorageNbytes(t.sizes(), t.strides(), t.element_size(),
                                           t.storage_offset()) <= t.storage().nbytes();
-}
-
-const cpu::Kernels& unrecorded_kernels() {
-  if (witness()) witness()->saw_other_work();
-  return kernels();
 }
 
 bool is_ordinary(const at::Tensor& t) {

@@ -1,9 +1,16 @@
 // What the CPU kernels need from torch: its dtypes, and tensors that they can read.
 #pragma once
 
+#include <ATen/record_function.h>
+
 #include "cpu/isa.h"
 #include "ops/calls.h"
+#include "ops/emitter.h"
 #include "runtime/threads.h"
+
+// Shows in a profile which of our kernels ran.
+#define INTEL_EXT_RECORD(kernel) \
+  RECORD_FUNCTION("intel_ext::" kernel, c10::ArrayRef<const c10::IValue>())
 
 namespace intel_ext::ops {
 
@@ -13,14 +20,11 @@ inline bool has_kernels(at::ScalarType dtype) {
   return dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf;
 }
 
-// For work that is no `Step`, and so keeps its block from being replayed.
-const cpu::Kernels& unrecorded_kernels();
-
 INTEL_EXT_API bool is_within_storage(const at::Tensor& tensor);
 
 // Whether it is a dense tensor with elements, in a dtype that has kernels, and with no transform,
 // mode or forward-mode gradient that needs to see stock ops.
-bool is_ordinary(const at::Tensor& tensor);
+INTEL_EXT_API bool is_ordinary(const at::Tensor& tensor);
 inline bool is_plain(const at::Tensor& tensor) { return is_ordinary(tensor) && tensor.is_cpu(); }
 
 // Throws, in the name of `op`, unless a result of this shape could be allocated at all.
@@ -43,9 +47,9 @@ inline at::ScalarType scalar_type_of(cpu::Dtype dtype) {
 inline cpu::Dtype dtype_of(const at::Tensor& tensor) { return dtype_of(tensor.scalar_type()); }
 
 // A matrix whose rows have adjacent elements.
-inline at::Tensor as_rows(const at::Tensor& tensor) {
+inline at::Tensor as_rows(const at::Tensor& tensor, Emitter& emit = Emitter::at_once()) {
   const at::Tensor rows = tensor.dim() == 2 ? tensor : tensor.reshape({-1, tensor.size(-1)});
-  return rows.stride(1) == 1 ? rows : rows.contiguous();
+  return emit.view_or_copy(rows.stride(1) == 1 ? rows : rows.contiguous(), tensor);
 }
 
 inline cpu::Rows rows_of(const at::Tensor& matrix) {

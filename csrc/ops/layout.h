@@ -2,13 +2,15 @@
 #pragma once
 
 #include "ops/calls.h"
+#include "ops/emitter.h"
 
 namespace intel_ext::ops {
 
 // intel_ext::match_layout: `input`, or a copy of it, in the layout that stock gives to a
 // convolution of `source`, or to `leader` plus that. Without either it is channels-first.
 INTEL_EXT_API at::Tensor match_layout(const at::Tensor& input, const OptionalTensor& source,
-                                      const OptionalTensor& leader);
+                                      const OptionalTensor& leader,
+                                      Emitter& emit = Emitter::at_once());
 
 // Whether a plain weight makes stock's convolution channels-last, on backends that have that
 // layout.
@@ -29,10 +31,11 @@ at::Tensor with_own_gradient_layout(const at::Tensor& weight);
 // Whether the tensor has no gaps, with channels innermost.
 INTEL_EXT_API bool is_dense_channels_last(const at::Tensor& tensor);
 
-at::Tensor empty_channels_last(at::IntArrayRef sizes, at::ScalarType dtype);
+at::Tensor empty_channels_last(at::IntArrayRef sizes, at::ScalarType dtype,
+                               Emitter& emit = Emitter::at_once());
 
 // Each copies only if it must.
-at::Tensor to_channels_last(const at::Tensor& tensor);
-at::Tensor to_channels_first(const at::Tensor& tensor);
+at::Tensor to_channels_last(const at::Tensor& tensor, Emitter& emit = Emitter::at_once());
+at::Tensor to_channels_first(const at::Tensor& tensor, Emitter& emit = Emitter::at_once());
 
 }  // namespace intel_ext::ops

@@ -9,7 +9,7 @@
 namespace intel_ext::ops {
 
 void run_packed(cpu::Convolution c, const Tail& tail, const at::Tensor& weight, bool keep,
-                c10::function_ref<void(void*)> pack) {
+                c10::function_ref<void(void*)> pack, Emitter& emit) {
   using enum cpu::Method;
   const cpu::Kernels& k = kernels();
   const cpu::Filter& f = c.filter;
@@ -34,7 +34,7 @@ void run_packed(cpu::Convolution c, const Tail& tail, const at::Tensor& weight, 
   };
   const auto prepare = [&](Form::Kind kind, c10::function_ref<at::Tensor()> make) {
     const Form form = {kind, scalar_type_of(f.compute), &k, f.groups, f.far_apart};
-    return prepared_weight(weight, form, keep, make);
+    return emit.weight(weight, form, keep, make);
   };
 
   at::Tensor panels, scaled;
@@ -51,13 +51,19 @@ void run_packed(cpu::Convolution c, const Tail& tail, const at::Tensor& weight, 
   if (!scaled.defined() || scaled.scalar_type() != at::kShort) c.method = direct;
   if (c.method != direct) c.scaled = scaled.const_data_ptr();
   if (c.method != int16) c.packed = panels.const_data_ptr();
-  if (launch({c, tail})) return;
+  const auto launch = [&] {
+    return emit.launch([c, tail] {
+      last_method() = kernels().convolution(c, tail.folded(), threads());
+      return last_method() != none;
+    });
+  };
+  if (launch()) return;
 
   // An input that is not finite, or nearly so, is too rare to keep a second copy for.
   keep = false;
   panels = prepare(Form::Kind::panels, make_panels);
   std::tie(c.packed, c.method) = std::pair(panels.const_data_ptr(), direct);
-  launch({c, tail});
+  launch();
 }
 
 }  // namespace intel_ext::ops

@@ -12,6 +12,7 @@
 #include "ops/device/devices.h"
 #include "ops/device/layers.h"
 #include "ops/layout.h"
+#include "ops/table.h"
 
 #define OPERANDS_SCHEMA "Tensor input, Tensor weight, Tensor? bias=None, "
 #define GEOMETRY_SCHEMA                                                              \
@@ -68,9 +69,9 @@ struct LinearCall : Arguments {
   at::Tensor spread(const F& f) const {
     return spread(f, layer, written);
   }
-  at::Tensor cpu() const { return linear_cpu(layer); }
+  at::Tensor emit(Emitter& emitter) const { return linear_cpu(layer, emitter); }
   at::Tensor device() const { return linear_device(layer); }
-  at::Tensor with_gradient() const { return linear_with_gradient(layer); }
+  at::Tensor with_gradient(Emitter&) const { return linear_with_gradient(layer); }
 };
 
 struct ConvolutionCall : Arguments {
@@ -100,23 +101,29 @@ struct ConvolutionCall : Arguments {
   at::Tensor spread(const F& f) const {
     return spread(f, layer, written, geometry);
   }
-  at::Tensor cpu() const { return convolution_cpu(layer, geometry); }
+  at::Tensor emit(Emitter& emitter) const { return convolution_cpu(layer, geometry, emitter); }
   at::Tensor device() const { return convolution_device(layer, geometry); }
-  at::Tensor with_gradient() const { return convolution_with_gradient(layer, geometry); }
+  at::Tensor with_gradient(Emitter&) const { return convolution_with_gradient(layer, geometry); }
 
   Geometry geometry;
 };
 
 // `on_cpu` is null for a kernel that takes every tensor for a device's.
 template <class Call>
-at::Tensor run_call(const Call& call, at::Tensor (Call::*on_cpu)() const) {
+at::Tensor run_call(const Call& call, at::Tensor (Call::*on_cpu)(Emitter&) const,
+                    Emitter& emit = Emitter::at_once()) {
   if (!call.written) {
-    return on_cpu && !is_on_device(call.layer.operands.input) ? (call.*on_cpu)() : call.device();
+    if (on_cpu && !is_on_device(call.layer.operands.input)) return (call.*on_cpu)(emit);
+    emit.once();
+    return call.device();
   }
   const WrittenCall written = call.as_written();
-  if (!written.operands_fit() || !written.tail_fits()) return written.in_steps();
-  const at::Tensor result = run_call(Call::of(written), on_cpu);
-  return written.must_reset_strides(result) ? match_layout(result, {}, {}) : result;
+  if (!written.operands_fit() || !written.tail_fits()) {
+    emit.once();
+    return written.in_steps();
+  }
+  const at::Tensor result = run_call(Call::of(written), on_cpu, emit);
+  return written.must_reset_strides(result) ? match_layout(result, {}, {}, emit) : result;
 }
 
 // A script graph may hand it the result of stock steps, which need have no strides.
@@ -139,8 +146,17 @@ struct Op<Call, at::Tensor(Args...)> {
   }
 
   static at::Tensor dispatch(Args... args) { return handle().call(args...); }
+
+  // What the autocast kernel and the CPU's do together.
+  static OptionalTensor row(Emitter& emit, Args... args) {
+    Call call = Call::gather(args...);
+    apply_autocast(call.layer, call.written, emit.in_script);
+    const c10::impl::ExcludeDispatchKeyGuard plain(c10::autocast_dispatch_keyset);
+    return run_call(call, &Call::emit, emit);
+  }
+
   static at::Tensor device(Args... args) { return run_call<Call>(Call::gather(args...), nullptr); }
-  static at::Tensor cpu(Args... args) { return run_call(Call::gather(args...), &Call::cpu); }
+  static at::Tensor cpu(Args... args) { return run_call(Call::gather(args...), &Call::emit); }
 
   static at::Tensor autograd(c10::DispatchKeySet keys, Args... args) {
     if (const Call call = Call::gather(args...); needs_gradient(call.layer))
@@ -173,6 +189,15 @@ struct Op<Call, at::Tensor(Args...)> {
     }
   }
 };
+
+OptionalTensor match_layout_row(Emitter& emit, const at::Tensor& input, Optional source,
+                                Optional leader) {
+  return match_layout(input, source, leader, emit);
+}
+
+const Row kLayerRows[] = {{kLinear, Op<LinearCall>::row},
+                          {kConvolution, Op<ConvolutionCall>::row},
+                          {"intel_ext::match_layout", match_layout_row}};
 
 }  // namespace
 

@@ -6,7 +6,6 @@
 #include "cpu/table.h"
 #include "ops/host.h"
 #include "ops/onednn.h"
-#include "ops/steps.h"
 
 namespace intel_ext::ops {
 namespace {
@@ -94,7 +93,17 @@ std::optional<cpu::Scaling> integer_scaling(const at::Tensor& weight, cpu::Dtype
 void force_route(std::optional<Route> route, bool int16) {
   forced.store(route);
   forced_int16.store(int16);
-  note_change();
+  ++route_changes();
+}
+
+std::atomic<int64_t>& route_changes() {
+  static std::atomic<int64_t> count = 0;
+  return count;
+}
+
+cpu::Method& last_method() {
+  thread_local cpu::Method method = cpu::Method::none;
+  return method;
 }
 
 }  // namespace intel_ext::ops

@@ -1,6 +1,8 @@
 // Which code computes a layer's sums on the CPU. Our epilogue follows on every route.
 #pragma once
 
+#include <atomic>
+
 #include "cpu/kernels.h"
 #include "ops/checks.h"
 
@@ -29,6 +31,12 @@ INTEL_EXT_API void force_route(std::optional<Route> route, bool int16 = false);
 // What the kernels' cost model may assume of 16-bit integers, or nothing if they are ruled out.
 std::optional<cpu::Scaling> integer_scaling(const at::Tensor& weight, cpu::Dtype compute,
                                             bool is_kept);
+
+// Counts the times that a test has changed the routes, or has had the CPU play a device.
+std::atomic<int64_t>& route_changes();
+
+// How this thread's last convolution or linear layer made its sums.
+INTEL_EXT_API cpu::Method& last_method();
 
 // For a static or dynamic int8 layer.
 INTEL_EXT_API Route integer_route(bool onednn_fits);

@@ -3,6 +3,7 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/zeros_like.h>
+#include <c10/util/strides.h>
 
 #include <cmath>
 
@@ -33,11 +34,12 @@ OptionalTensor additive_mask(const at::Tensor& mask, std::optional<int64_t> type
   return at::zeros_like(hidden, input.scalar_type()).masked_fill_(hidden, -INFINITY);
 }
 
-}  // namespace
-
-std::optional<Pair> attention(const at::Tensor& query, const at::Tensor& key,
-                              const at::Tensor& value, double dropout, bool causal,
-                              const OptionalTensor& mask, std::optional<double> scale) {
+// Where it `is_written_out` in separate ops, stock's result is contiguous, and is NaN for a query
+// that may see no key.
+std::optional<Pair> attend(Emitter& emit, const at::Tensor& query, const at::Tensor& key,
+                           const at::Tensor& value, double dropout, bool causal,
+                           const OptionalTensor& mask, std::optional<double> scale,
+                           bool is_written_out) {
   const at::ScalarType dtype = query.scalar_type();
   for (const at::Tensor* t : {&query, &key, &value}) {
     if (!is_readable(*t, dtype) || t->dim() != 4 || t->stride(3) != 1) return {};
@@ -59,26 +61,52 @@ std::optional<Pair> attention(const at::Tensor& query, const at::Tensor& key,
         !at::is_expandable_to(mask->sizes(), scores)) {
       return {};
     }
-    addend = (mask->stride(-1) == 1 ? *mask : mask->contiguous()).expand(scores);
+    addend = (mask->stride(-1) == 1 ? *mask : emit.view_or_copy(mask->contiguous(), *mask))
+                 .expand(scores);
   }
   // The strides of empty_like(query), as in stock.
-  const auto strides = query.is_non_overlapping_and_dense()
+  const auto strides = is_written_out
+                           ? at::IntArrayRef(c10::contiguous_strides(query.sizes())).vec()
+                       : query.is_non_overlapping_and_dense()
                            ? query.strides().vec()
                            : at::infer_dense_strides(query.sizes(), query.strides());
   if (strides[3] != 1) return {};
 
   INTEL_EXT_RECORD("attention");
-  at::Tensor out = empty_result(query.sizes(), strides, dtype);
+  at::Tensor out = emit.result(query.sizes(), strides, dtype);
   at::Tensor log_sums =
-      empty_result({batch, heads, queries}, {queries * heads, 1, heads}, at::kFloat);
-  const bool finite = ops::launch({cpu::Attention{
-      heads_of(query), heads_of(key), heads_of(value),
-      addend.defined() ? heads_of(addend) : cpu::Heads{}, batch, heads, key.size(1), queries, keys,
-      features, static_cast<float>(scale.value_or(1 / std::sqrt(features))), causal, heads_of(out),
-      log_sums.mutable_data_ptr<float>()}});
+      emit.result({batch, heads, queries}, {queries * heads, 1, heads}, at::kFloat);
+  const cpu::Attention a = {heads_of(query),
+                            heads_of(key),
+                            heads_of(value),
+                            addend.defined() ? heads_of(addend) : cpu::Heads{},
+                            batch,
+                            heads,
+                            key.size(1),
+                            queries,
+                            keys,
+                            features,
+                            static_cast<float>(scale.value_or(1 / std::sqrt(features))),
+                            causal,
+                            heads_of(out),
+                            log_sums.mutable_data_ptr<float>()};
   // How far an infinity spreads depends on which blocks are skipped, so that is left to stock.
-  if (!finite) return {};
+  const bool stands = emit.launch([a, is_written_out] {
+    const float *sums = a.log_sums, *end = sums + a.batch * a.queries * a.heads;
+    // The kernel gives such a query zeros, and a logarithm of zero.
+    return ops::kernels().attention(a, threads()) &&
+           !(is_written_out && std::find(sums, end, 0.f) != end);
+  });
+  if (!stands) return {};
   return Pair(std::move(out), std::move(log_sums));
+}
+
+}  // namespace
+
+std::optional<Pair> attention(Emitter& emit, const at::Tensor& query, const at::Tensor& key,
+                              const at::Tensor& value, double dropout, bool causal,
+                              const OptionalTensor& mask, std::optional<double> scale) {
+  return attend(emit, query, key, value, dropout, causal, mask, scale, false);
 }
 
 std::optional<Pair> multi_head_attention(const at::Tensor& query, const at::Tensor& key,
@@ -104,10 +132,85 @@ std::optional<Pair> multi_head_attention(const at::Tensor& query, const at::Tens
   const at::Tensor all = at::linear(query.contiguous(), in_weight, in_bias)
                              .view({batch, tokens, 3, heads, width / heads})
                              .permute({2, 0, 3, 1, 4});
-  const auto attended = attention(all[0], all[1], all[2], 0, false, addend, {});
+  const auto attended = attention(Emitter::at_once(), all[0], all[1], all[2], 0, false, addend, {});
   if (!attended) return {};
   const at::Tensor joined = std::get<0>(*attended).transpose(1, 2).reshape({batch, tokens, width});
   return Pair(at::linear(joined, out_weight, out_bias), at::Tensor());
 }
 
+namespace {
+
+// Minus infinity where a boolean mask is `hidden`, and zero elsewhere. Any other stays as it is.
+OptionalTensor mask_as_addend(Emitter& emit, const at::Tensor& mask, bool hidden) {
+  if (mask.scalar_type() != at::kBool || mask.numel() == 0) return mask;
+  at::Tensor stored = mask;  // without the axes that it was expanded along, but for the keys'
+  for (int64_t axis = 0; axis + 1 < mask.dim(); ++axis) {
+    if (mask.stride(axis) == 0) stored = stored.narrow(axis, 0, 1);
+  }
+  stored = emit.view_or_copy(stored.contiguous(), mask);
+  INTEL_EXT_RECORD("additive_mask");
+  const at::Tensor out = emit.result(stored.sizes(), at::kFloat);
+  emit.launch([from = static_cast<const uint8_t*>(stored.const_data_ptr()),
+               to = out.mutable_data_ptr<float>(), count = out.numel(), hidden] {
+    std::transform(from, from + count, to,
+                   [&](uint8_t bit) { return (bit != 0) == hidden ? -INFINITY : 0.f; });
+  });
+  return out.expand(mask.sizes());
+}
+
+// For the operands that stock gives to its flash kernel, whose result has the query's layout.
+OptionalTensor scaled_dot_product_attention(Emitter& emit, const at::Tensor& query,
+                                            const at::Tensor& key, const at::Tensor& value,
+                                            OptionalTensor mask, double dropout, bool causal,
+                                            std::optional<double> scale, bool shares_heads) {
+  if (!at::globalContext().userEnabledFlashSDP() || !is_left_by_autocast(query) ||
+      query.dim() != 4 || key.dim() != 4 || (query.size(1) != key.size(1) && !shares_heads)) {
+    return {};
+  }
+  if (given(mask)) {
+    if (causal || mask->requires_grad() ||
+        (mask->is_floating_point() && !is_left_by_autocast(*mask)))
+      return {};
+    mask = mask_as_addend(emit, *mask, false);
+  }
+  auto results = attention(emit, query, key, value, dropout, causal, mask, scale);
+  return results ? OptionalTensor(std::get<0>(*std::move(results))) : std::nullopt;
+}
+
+// softmax(query @ keys * factor + addend, axis, wide).to(narrow) @ value. The scores may instead be
+// divided by the factor, and be filled with minus infinity where they are `hidden`.
+OptionalTensor written_attention(Emitter& emit, const at::Tensor& query, const at::Tensor& keys,
+                                 const at::Tensor& value, const at::Scalar& factor, bool divides,
+                                 OptionalTensor addend, const OptionalTensor& hidden, int64_t axis,
+                                 std::optional<at::ScalarType> wide,
+                                 std::optional<at::ScalarType> narrow) {
+  const at::ScalarType dtype = query.scalar_type();
+  const int64_t rank = query.dim();
+  if ((rank != 3 && rank != 4) || keys.dim() != rank || value.dim() != rank ||
+      query.size(-3) != keys.size(-3) || (axis != -1 && axis != rank - 1) || factor.isComplex() ||
+      !is_left_by_autocast(query) || (wide && wide != dtype && wide != at::kFloat) ||
+      narrow.value_or(wide.value_or(dtype)) != dtype ||
+      (given(addend) && addend->scalar_type() != dtype) ||
+      (given(hidden) && hidden->scalar_type() != at::kBool)) {
+    return {};
+  }
+  if (given(hidden)) addend = mask_as_addend(emit, *hidden, true);
+  if (given(addend) && addend->dim() > rank) return {};
+  const auto of_heads = [](at::Tensor t) {
+    while (t.dim() < 4) t = t.unsqueeze(0);
+    return t;
+  };
+  const auto results = attend(emit, of_heads(query), of_heads(keys.transpose(-1, -2)),
+                              of_heads(value), 0, false, given(addend) ? of_heads(*addend) : addend,
+                              divides ? 1 / factor.toDouble() : factor.toDouble(), true);
+  if (!results) return {};
+  return rank == 4 ? std::get<0>(*results) : std::get<0>(*results).squeeze(0);
+}
+
+const ops::Row kAttentionRows[] = {
+    {"program::attention", written_attention},
+    {"aten::scaled_dot_product_attention", scaled_dot_product_attention},
+    {"program::additive_mask", mask_as_addend}};
+
+}  // namespace
 }  // namespace intel_ext::overrides

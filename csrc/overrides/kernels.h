@@ -1,14 +1,16 @@
-// The overrides themselves. Each has its stock op's arguments, and returns nothing to decline.
+// The overrides themselves. Each has its stock op's arguments, after an emitter if programs use it
+// too, and returns nothing to decline.
 #pragma once
 
-#include <ATen/record_function.h>
+#include <ATen/autocast_mode.h>
 
 #include "ops/host.h"
-#include "ops/steps.h"
+#include "ops/table.h"
 #include "runtime/memory.h"
 
 namespace intel_ext::overrides {
 
+using ops::Emitter;
 using ops::given;
 using ops::OptionalTensor;
 using Pair = std::tuple<at::Tensor, at::Tensor>;
@@ -27,19 +29,21 @@ struct Quiet final : c10::WarningHandler {
   c10::WarningUtils::WarningHandlerGuard guard{this};
 };
 
-// Shows in a profile that a stock op ran on our kernel.
-#define INTEL_EXT_RECORD(kernel) \
-  RECORD_FUNCTION("intel_ext::" kernel, c10::ArrayRef<const c10::IValue>())
+// Whether autocast leaves this operand of a product as it is.
+inline bool is_left_by_autocast(const at::Tensor& t) {
+  return !at::autocast::is_autocast_enabled(at::kCPU) ||
+         t.scalar_type() == at::autocast::get_autocast_dtype(at::kCPU);
+}
 
-OptionalTensor mm(const at::Tensor& left, const at::Tensor& right);
-OptionalTensor bmm(const at::Tensor& left, const at::Tensor& right);
-OptionalTensor addmm(const at::Tensor& addend, const at::Tensor& left, const at::Tensor& right,
-                     const at::Scalar& beta, const at::Scalar& alpha);
-OptionalTensor addmm_activation(const at::Tensor& addend, const at::Tensor& left,
+OptionalTensor mm(Emitter& emit, const at::Tensor& left, const at::Tensor& right);
+OptionalTensor bmm(Emitter& emit, const at::Tensor& left, const at::Tensor& right);
+OptionalTensor addmm(Emitter& emit, const at::Tensor& addend, const at::Tensor& left,
+                     const at::Tensor& right, const at::Scalar& beta, const at::Scalar& alpha);
+OptionalTensor addmm_activation(Emitter& emit, const at::Tensor& addend, const at::Tensor& left,
                                 const at::Tensor& right, const at::Scalar& beta,
                                 const at::Scalar& alpha, bool gelu);
 
-std::optional<Pair> attention(const at::Tensor& query, const at::Tensor& key,
+std::optional<Pair> attention(Emitter& emit, const at::Tensor& query, const at::Tensor& key,
                               const at::Tensor& value, double dropout, bool causal,
                               const OptionalTensor& mask, std::optional<double> scale);
 std::optional<Pair> multi_head_attention(const at::Tensor& query, const at::Tensor& key,
@@ -49,12 +53,12 @@ std::optional<Pair> multi_head_attention(const at::Tensor& query, const at::Tens
                                          const OptionalTensor& mask, bool need_weights,
                                          bool average_weights, std::optional<int64_t> mask_type);
 
-OptionalTensor softmax(const at::Tensor& input, int64_t axis, bool widens);
+OptionalTensor softmax(Emitter& emit, const at::Tensor& input, int64_t axis, bool widens);
 // `shape` is [batch, channels, pixels].
 std::optional<Triple> group_norm(const at::Tensor& input, const OptionalTensor& weight,
                                  const OptionalTensor& bias, std::array<int64_t, 3> shape,
                                  int64_t groups, double epsilon);
-std::optional<Triple> layer_norm(const at::Tensor& input, at::IntArrayRef shape,
+std::optional<Triple> layer_norm(Emitter& emit, const at::Tensor& input, at::IntArrayRef shape,
                                  const OptionalTensor& weight, const OptionalTensor& bias,
                                  double epsilon);
 
@@ -68,15 +72,16 @@ std::optional<std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor>> lstm_l
 std::optional<std::reference_wrapper<at::Tensor>> bernoulli(at::Tensor& out, double probability,
                                                             std::optional<at::Generator> generator);
 
-OptionalTensor mean(const at::Tensor& input, at::OptionalIntArrayRef axes, bool keep_axes,
-                    std::optional<at::ScalarType> dtype);
-OptionalTensor sum(const at::Tensor& input, at::OptionalIntArrayRef axes, bool keep_axes,
-                   std::optional<at::ScalarType> dtype);
-OptionalTensor avg_pool2d(const at::Tensor& input, at::IntArrayRef kernel, at::IntArrayRef stride,
-                          at::IntArrayRef padding, bool ceil_mode, bool padding_counts,
-                          std::optional<int64_t> divisor);
-OptionalTensor mul(const at::Tensor& first, const at::Tensor& second);
-OptionalTensor max_pool2d(const at::Tensor& input, at::IntArrayRef kernel, at::IntArrayRef stride,
-                          at::IntArrayRef padding, at::IntArrayRef dilation, bool ceil_mode);
+OptionalTensor mean(Emitter& emit, const at::Tensor& input, at::OptionalIntArrayRef axes,
+                    bool keep_axes, std::optional<at::ScalarType> dtype);
+OptionalTensor sum(Emitter& emit, const at::Tensor& input, at::OptionalIntArrayRef axes,
+                   bool keep_axes, std::optional<at::ScalarType> dtype);
+OptionalTensor avg_pool2d(Emitter& emit, const at::Tensor& input, at::IntArrayRef kernel,
+                          at::IntArrayRef stride, at::IntArrayRef padding, bool ceil_mode,
+                          bool padding_counts, std::optional<int64_t> divisor);
+OptionalTensor mul(Emitter& emit, const at::Tensor& first, const at::Tensor& second);
+OptionalTensor max_pool2d(Emitter& emit, const at::Tensor& input, at::IntArrayRef kernel,
+                          at::IntArrayRef stride, at::IntArrayRef padding, at::IntArrayRef dilation,
+                          bool ceil_mode);
 
 }  // namespace intel_ext::overrides

@@ -42,7 +42,7 @@ std::optional<std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor>> lstm_l
   }
 
   INTEL_EXT_RECORD("lstm");
-  const cpu::Kernels& k = ops::unrecorded_kernels();
+  const cpu::Kernels& k = ops::kernels();
   const cpu::Dtype kind = ops::dtype_of(dtype);
   const int64_t chunk = std::clamp<int64_t>(kRowsAtOnce / batch, 1, steps);
   const at::Tensor out = empty_result({steps, batch, features}, dtype);
@@ -63,12 +63,13 @@ std::optional<std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor>> lstm_l
   for (int64_t done = 0; done < steps; done += chunk) {
     const int64_t count = std::min(chunk, steps - done);
     const int64_t first = reverse ? steps - done - count : done;
-    ops::run({linear(input[first].const_data_ptr(), count * batch, input_weight), to_shares.get()});
+    k.linear(linear(input[first].const_data_ptr(), count * batch, input_weight),
+             to_shares.get().folded(), threads());
     for (int64_t i = 0; i < count; ++i) {
       const int64_t step = reverse ? count - 1 - i : i;
       to_gates.epilogue.before = {shares.const_data_ptr<float>() + step * batch * width,
                                   cpu::Dtype::f32, width};
-      ops::run({linear(last, batch, hidden_weight), to_gates});
+      k.linear(linear(last, batch, hidden_weight), to_gates.folded(), threads());
       void* next = static_cast<char*>(out.mutable_data_ptr()) +
                    (first + step) * out.stride(0) * out.element_size();
       k.lstm_step({gates.const_data_ptr<float>(),

@@ -29,7 +29,7 @@ std::optional<at::ScalarType> dtype_of_parameters(at::ScalarType dtype, at::IntA
 
 }  // namespace
 
-std::optional<Triple> layer_norm(const at::Tensor& input, at::IntArrayRef shape,
+std::optional<Triple> layer_norm(Emitter& emit, const at::Tensor& input, at::IntArrayRef shape,
                                  const OptionalTensor& weight, const OptionalTensor& bias,
                                  double epsilon) {
   const at::ScalarType dtype = input.scalar_type();
@@ -45,15 +45,22 @@ std::optional<Triple> layer_norm(const at::Tensor& input, at::IntArrayRef shape,
   INTEL_EXT_RECORD("row_norm");
   at::DimVector row_sizes(input.sizes().slice(0, leading));
   row_sizes.resize(input.dim(), 1);
-  Triple results = {empty_result(input.sizes(), dtype), empty_result(row_sizes, parameter_dtype),
-                    empty_result(row_sizes, parameter_dtype)};
+  Triple results = {emit.result(input.sizes(), dtype), emit.result(row_sizes, parameter_dtype),
+                    emit.result(row_sizes, parameter_dtype)};
   const auto& [out, mean, inverse] = results;
-  ops::launch(
-      {cpu::LayerNorm{input.expect_contiguous()->const_data_ptr(), out.mutable_data_ptr(),
-                      ops::dtype_of(dtype), given(weight) ? weight->const_data_ptr() : nullptr,
-                      given(bias) ? bias->const_data_ptr() : nullptr, mean.mutable_data_ptr(),
-                      inverse.mutable_data_ptr(), ops::dtype_of(parameter_dtype), mean.numel(),
-                      input.numel() / mean.numel(), static_cast<float>(epsilon)}});
+  const at::Tensor dense = emit.view_or_copy(input.contiguous(), input);
+  const cpu::LayerNorm norm = {dense.const_data_ptr(),
+                               out.mutable_data_ptr(),
+                               ops::dtype_of(dtype),
+                               given(weight) ? weight->const_data_ptr() : nullptr,
+                               given(bias) ? bias->const_data_ptr() : nullptr,
+                               mean.mutable_data_ptr(),
+                               inverse.mutable_data_ptr(),
+                               ops::dtype_of(parameter_dtype),
+                               mean.numel(),
+                               input.numel() / mean.numel(),
+                               static_cast<float>(epsilon)};
+  emit.launch([norm] { ops::kernels().layer_norm(norm, threads()); });
   return results;
 }
 
@@ -76,7 +83,7 @@ std::optional<Triple> group_norm(const at::Tensor& input, const OptionalTensor& 
   const at::Tensor mean = empty_result({batch, groups}, at::kFloat),
                    inverse = empty_result({batch, groups}, at::kFloat);
   const ops::ChannelValues scale(channels, weight, 1), shift(channels, bias, 0);
-  ops::unrecorded_kernels().group_norm(
+  ops::kernels().group_norm(
       {input.const_data_ptr(), out.mutable_data_ptr(), ops::dtype_of(dtype), batch, groups,
        channels / groups, pixels, scale.data(), shift.data(), static_cast<float>(epsilon),
        mean.mutable_data_ptr<float>(), inverse.mutable_data_ptr<float>()},
@@ -84,19 +91,36 @@ std::optional<Triple> group_norm(const at::Tensor& input, const OptionalTensor& 
   return Triple(out, mean.to(*parameter_dtype), inverse.to(*parameter_dtype));
 }
 
-OptionalTensor softmax(const at::Tensor& input, int64_t axis, bool widens) {
+OptionalTensor softmax(Emitter& emit, const at::Tensor& input, int64_t axis, bool widens) {
   const at::ScalarType dtype = input.scalar_type();
   if (widens || !is_readable(input, dtype) || input.dim() == 0 ||
       (axis != -1 && axis != input.dim() - 1) || !input.is_contiguous()) {
     return {};
   }
   INTEL_EXT_RECORD("row_softmax");
-  at::Tensor out = empty_result(input.sizes(), dtype);
-  ops::unrecorded_kernels().softmax(
-      {input.const_data_ptr(), out.mutable_data_ptr(), ops::dtype_of(dtype),
-       input.numel() / input.size(-1), input.size(-1)},
-      threads());
+  at::Tensor out = emit.result(input.sizes(), dtype);
+  const cpu::Softmax rows = {input.const_data_ptr(), out.mutable_data_ptr(), ops::dtype_of(dtype),
+                             input.numel() / input.size(-1), input.size(-1)};
+  emit.launch([rows] { ops::kernels().softmax(rows, threads()); });
   return out;
 }
 
+namespace {
+
+OptionalTensor layer_norm_row(Emitter& emit, const at::Tensor& input, at::IntArrayRef shape,
+                              const OptionalTensor& weight, const OptionalTensor& bias,
+                              double epsilon, bool) {
+  auto results = layer_norm(emit, input, shape, weight, bias, epsilon);
+  return results ? OptionalTensor(std::get<0>(*std::move(results))) : std::nullopt;
+}
+
+OptionalTensor softmax_row(Emitter& emit, const at::Tensor& input, int64_t axis,
+                           std::optional<at::ScalarType> dtype) {
+  return softmax(emit, input, axis, dtype && dtype != input.scalar_type());
+}
+
+const ops::Row kNormRows[] = {{"aten::layer_norm", layer_norm_row},
+                              {"aten::softmax.int", softmax_row}};
+
+}  // namespace
 }  // namespace intel_ext::overrides

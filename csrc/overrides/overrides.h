@@ -22,8 +22,6 @@ INTEL_EXT_API void cover_torchvision();
 
 INTEL_EXT_API bool is_live(Family family);
 
-bool is_overridden(const c10::OperatorName& name);
-
 // Whether intel_ext has an op of the same name and schema as this one of aten, which is that op
 // with the overrides live. A TorchScript graph runs outside any call of ours, and so needs them.
 bool has_namesake(const c10::OperatorName& name);

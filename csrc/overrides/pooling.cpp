@@ -26,10 +26,11 @@ bool is_image_of_bytes(const at::Tensor& t) {
          has_channels_last_strides(t);
 }
 
-using Kernel = decltype(ops::Pool::kernel);
+using Kernel = decltype(&cpu::Kernels::max_pool);
 
 // `settings` lacks what the tensors tell.
-void pool(Kernel kernel, const at::Tensor& input, const at::Tensor& out, cpu::Pooling settings) {
+void pool(Emitter& emit, Kernel kernel, const at::Tensor& input, const at::Tensor& out,
+          cpu::Pooling settings) {
   settings.input = input.const_data_ptr();
   settings.out = out.mutable_data_ptr();
   settings.dtype = ops::dtype_of(input);
@@ -37,11 +38,11 @@ void pool(Kernel kernel, const at::Tensor& input, const at::Tensor& out, cpu::Po
   settings.channels = input.size(1);
   settings.height.input = input.size(2);
   settings.width.input = input.size(3);
-  ops::launch({ops::Pool{kernel, settings}});
+  emit.launch([kernel, settings] { (ops::kernels().*kernel)(settings, threads()); });
 }
 
-OptionalTensor over_images(const at::Tensor& input, at::OptionalIntArrayRef axes, bool keep_axes,
-                           int64_t divisor) {
+OptionalTensor over_images(Emitter& emit, const at::Tensor& input, at::OptionalIntArrayRef axes,
+                           bool keep_axes, int64_t divisor) {
   if (!axes || axes->size() != 2 || !is_channels_last_image(input)) return {};
   const auto has = [&](int64_t axis) {
     return std::ranges::count(*axes, axis) + std::ranges::count(*axes, axis - 4) == 1;
@@ -51,15 +52,15 @@ OptionalTensor over_images(const at::Tensor& input, at::OptionalIntArrayRef axes
   INTEL_EXT_RECORD("pool");
   const at::DimVector sizes = {input.size(0), input.size(1), 1, 1};
   at::Tensor out =
-      empty_result(at::IntArrayRef(sizes).slice(0, keep_axes ? 4 : 2), input.scalar_type());
+      emit.result(at::IntArrayRef(sizes).slice(0, keep_axes ? 4 : 2), input.scalar_type());
   cpu::Pooling settings = {};
   settings.divisor = divisor;
-  pool(&cpu::Kernels::mean_pool, input, out, settings);
+  pool(emit, &cpu::Kernels::mean_pool, input, out, settings);
   return out;
 }
 
-OptionalTensor over_windows(Kernel kernel, const at::Tensor& input, at::IntArrayRef sizes,
-                            at::IntArrayRef stride, at::IntArrayRef padding,
+OptionalTensor over_windows(Emitter& emit, Kernel kernel, const at::Tensor& input,
+                            at::IntArrayRef sizes, at::IntArrayRef stride, at::IntArrayRef padding,
                             at::IntArrayRef dilation, bool ceil_mode, cpu::Pooling settings) {
   // Stock's channels-first kernels use no vectors, and take longer than changing the layout twice.
   const bool channels_first = is_readable(input, input.scalar_type()) && input.dim() == 4 &&
@@ -85,42 +86,52 @@ OptionalTensor over_windows(Kernel kernel, const at::Tensor& input, at::IntArray
   INTEL_EXT_RECORD("pool");
   at::Tensor out = ops::empty_channels_last(
       {input.size(0), input.size(1), settings.height.output, settings.width.output},
-      input.scalar_type());
-  pool(kernel, ops::to_channels_last(input), out, settings);
-  return channels_first ? ops::to_channels_first(out) : out;
+      input.scalar_type(), emit);
+  pool(emit, kernel, ops::to_channels_last(input, emit), out, settings);
+  return channels_first ? ops::to_channels_first(out, emit) : out;
+}
+
+// To one pixel, for which stock takes the mean and gives it the strides of channels-last.
+OptionalTensor adaptive_avg_pool2d(Emitter& emit, const at::Tensor& input, at::IntArrayRef sizes) {
+  if (sizes != at::IntArrayRef{1, 1}) return {};
+  const OptionalTensor out = over_images(emit, input, at::IntArrayRef{2, 3}, true, 0);
+  if (!out) return {};
+  const int64_t channels = input.size(1);
+  return out->as_strided(out->sizes(), {channels, 1, channels, channels});
 }
 
 }  // namespace
 
-OptionalTensor mean(const at::Tensor& input, at::OptionalIntArrayRef axes, bool keep_axes,
-                    std::optional<at::ScalarType> dtype) {
-  return dtype ? std::nullopt : over_images(input, axes, keep_axes, 0);
+OptionalTensor mean(Emitter& emit, const at::Tensor& input, at::OptionalIntArrayRef axes,
+                    bool keep_axes, std::optional<at::ScalarType> dtype) {
+  return dtype ? std::nullopt : over_images(emit, input, axes, keep_axes, 0);
 }
 
-OptionalTensor sum(const at::Tensor& input, at::OptionalIntArrayRef axes, bool keep_axes,
-                   std::optional<at::ScalarType> dtype) {
-  return dtype ? std::nullopt : over_images(input, axes, keep_axes, 1);
+OptionalTensor sum(Emitter& emit, const at::Tensor& input, at::OptionalIntArrayRef axes,
+                   bool keep_axes, std::optional<at::ScalarType> dtype) {
+  return dtype ? std::nullopt : over_images(emit, input, axes, keep_axes, 1);
 }
 
-OptionalTensor max_pool2d(const at::Tensor& input, at::IntArrayRef kernel, at::IntArrayRef stride,
-                          at::IntArrayRef padding, at::IntArrayRef dilation, bool ceil_mode) {
+OptionalTensor max_pool2d(Emitter& emit, const at::Tensor& input, at::IntArrayRef kernel,
+                          at::IntArrayRef stride, at::IntArrayRef padding, at::IntArrayRef dilation,
+                          bool ceil_mode) {
   return over_windows(
-      is_image_of_bytes(input) ? &cpu::Kernels::max_pool_bytes : &cpu::Kernels::max_pool, input,
-      kernel, stride, padding, dilation, ceil_mode, {});
+      emit, is_image_of_bytes(input) ? &cpu::Kernels::max_pool_bytes : &cpu::Kernels::max_pool,
+      input, kernel, stride, padding, dilation, ceil_mode, {});
 }
 
-OptionalTensor avg_pool2d(const at::Tensor& input, at::IntArrayRef kernel, at::IntArrayRef stride,
-                          at::IntArrayRef padding, bool ceil_mode, bool padding_counts,
-                          std::optional<int64_t> divisor) {
+OptionalTensor avg_pool2d(Emitter& emit, const at::Tensor& input, at::IntArrayRef kernel,
+                          at::IntArrayRef stride, at::IntArrayRef padding, bool ceil_mode,
+                          bool padding_counts, std::optional<int64_t> divisor) {
   if (divisor == 0) return {};
   cpu::Pooling settings = {};
   settings.divisor = divisor.value_or(0);
   settings.padding_counts = padding_counts;
-  return over_windows(&cpu::Kernels::average_pool, input, kernel, stride, padding, 1, ceil_mode,
-                      settings);
+  return over_windows(emit, &cpu::Kernels::average_pool, input, kernel, stride, padding, 1,
+                      ceil_mode, settings);
 }
 
-OptionalTensor mul(const at::Tensor& first, const at::Tensor& second) {
+OptionalTensor mul(Emitter& emit, const at::Tensor& first, const at::Tensor& second) {
   if (first.dim() != 4 || second.dim() != 4) return {};
   const bool gate_first = first.numel() < second.numel();
   const at::Tensor &input = gate_first ? second : first, &gate = gate_first ? first : second;
@@ -130,11 +141,17 @@ OptionalTensor mul(const at::Tensor& first, const at::Tensor& second) {
     return {};
   }
   INTEL_EXT_RECORD("gate");
-  at::Tensor out = ops::empty_channels_last(input.sizes(), input.scalar_type());
+  at::Tensor out = ops::empty_channels_last(input.sizes(), input.scalar_type(), emit);
   cpu::Pooling settings = {};
   settings.factors = gate.const_data_ptr();
-  pool(&cpu::Kernels::gate, input, out, settings);
+  pool(emit, &cpu::Kernels::gate, input, out, settings);
   return out;
 }
+
+const ops::Row kPoolingRows[] = {{"aten::adaptive_avg_pool2d", adaptive_avg_pool2d},
+                                 {"aten::avg_pool2d", avg_pool2d},
+                                 {"aten::max_pool2d", max_pool2d},
+                                 {"aten::mean.dim", mean},
+                                 {"aten::mul.Tensor", mul}};
 
 }  // namespace intel_ext::overrides

@@ -1,5 +1,6 @@
 // mm, bmm and addmm.
 
+#include "cpu/table.h"
 #include "ops/bound_epilogue.h"
 #include "ops/checks.h"
 #include "ops/onednn.h"
@@ -19,12 +20,14 @@ std::optional<cpu::Matrices> matrices(const at::Tensor& t) {
                        column_stride};
 }
 
-OptionalTensor multiply(int64_t rank, const at::Tensor& left, const at::Tensor& right,
-                        const OptionalTensor& addend, std::string_view activation) {
+OptionalTensor multiply(Emitter& emit, int64_t rank, const at::Tensor& left,
+                        const at::Tensor& right, const OptionalTensor& addend,
+                        std::string_view activation) {
   const at::ScalarType dtype = left.scalar_type();
   if (!is_readable(left, dtype) || !is_readable(right, dtype) || left.dim() != rank ||
       right.dim() != rank || left.size(-1) != right.size(-2) ||
-      (rank == 3 && left.size(0) != right.size(0)) || !ops::takes_products(dtype)) {
+      (rank == 3 && left.size(0) != right.size(0)) || !ops::takes_products(dtype) ||
+      !is_left_by_autocast(left)) {
     return {};
   }
   const int64_t rows = left.size(-2), inner = left.size(-1), columns = right.size(-1);
@@ -52,20 +55,24 @@ OptionalTensor multiply(int64_t rank, const at::Tensor& left, const at::Tensor& 
   }
 
   INTEL_EXT_RECORD("product");
-  at::Tensor out = empty_result(sizes, dtype);
-  const ops::BoundEpilogue epilogue(ops::kLinear, layer, out, rank - 1);
+  at::Tensor out = emit.result(sizes, dtype);
+  const ops::BoundEpilogue epilogue(ops::kLinear, layer, out, rank - 1, emit);
   const cpu::Dtype kind = ops::dtype_of(dtype);
   if (is_linear) {
-    ops::launch({cpu::Linear{{a->data, kind, a->row_stride},
-                             {b->data, kind, b->column_stride},
-                             rows,
-                             inner,
-                             columns,
-                             kind},
-                 epilogue.get()});
+    const cpu::Linear linear = {{a->data, kind, a->row_stride},
+                                {b->data, kind, b->column_stride},
+                                rows,
+                                inner,
+                                columns,
+                                kind};
+    emit.launch([linear, tail = epilogue.get()] {
+      ops::last_method() = ops::kernels().linear(linear, tail.folded(), threads());
+    });
   } else {
-    ops::launch({cpu::Product{*a, *b, kind, rank == 3 ? left.size(0) : 1, rows, inner, columns},
-                 epilogue.get()});
+    const cpu::Product product = {*a, *b, kind, rank == 3 ? left.size(0) : 1, rows, inner, columns};
+    emit.launch([product, tail = epilogue.get()] {
+      ops::kernels().product(product, tail.folded(), threads());
+    });
   }
   return out;
 }
@@ -74,25 +81,27 @@ bool is_one(const at::Scalar& factor) { return !factor.isComplex() && factor.toD
 
 }  // namespace
 
-OptionalTensor mm(const at::Tensor& left, const at::Tensor& right) {
-  return multiply(2, left, right, {}, "none");
+OptionalTensor mm(Emitter& emit, const at::Tensor& left, const at::Tensor& right) {
+  return multiply(emit, 2, left, right, {}, "none");
 }
 
-OptionalTensor bmm(const at::Tensor& left, const at::Tensor& right) {
-  return multiply(3, left, right, {}, "none");
+OptionalTensor bmm(Emitter& emit, const at::Tensor& left, const at::Tensor& right) {
+  return multiply(emit, 3, left, right, {}, "none");
 }
 
-OptionalTensor addmm(const at::Tensor& addend, const at::Tensor& left, const at::Tensor& right,
-                     const at::Scalar& beta, const at::Scalar& alpha) {
+OptionalTensor addmm(Emitter& emit, const at::Tensor& addend, const at::Tensor& left,
+                     const at::Tensor& right, const at::Scalar& beta, const at::Scalar& alpha) {
   if (!is_one(beta) || !is_one(alpha)) return {};
-  return multiply(2, left, right, addend, "none");
+  return multiply(emit, 2, left, right, addend, "none");
 }
 
-OptionalTensor addmm_activation(const at::Tensor& addend, const at::Tensor& left,
+OptionalTensor addmm_activation(Emitter& emit, const at::Tensor& addend, const at::Tensor& left,
                                 const at::Tensor& right, const at::Scalar& beta,
                                 const at::Scalar& alpha, bool gelu) {
   if (!is_one(beta) || !is_one(alpha)) return {};
-  return multiply(2, left, right, addend, gelu ? "gelu" : "relu");
+  return multiply(emit, 2, left, right, addend, gelu ? "gelu" : "relu");
 }
+
+const ops::Row kProductRows[] = {{"aten::mm", mm}, {"aten::bmm", bmm}, {"aten::addmm", addmm}};
 
 }  // namespace intel_ext::overrides

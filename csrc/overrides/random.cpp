@@ -19,7 +19,7 @@ void draw(const at::Tensor& out, double probability, at::CPUGeneratorImpl& gener
   // Torch counts the words that are left, plus one.
   cpu::Twister twister = {{}, cpu::Twister::kWords + 1 - data.left_};
   std::ranges::copy(data.state_, twister.words);
-  ops::unrecorded_kernels().bernoulli(twister, probability, to, out.numel());
+  ops::kernels().bernoulli(twister, probability, to, out.numel());
   std::ranges::copy(twister.words, data.state_.begin());
   data.next_ = twister.next;
   data.left_ = cpu::Twister::kWords + 1 - twister.next;

@@ -24,11 +24,6 @@
 namespace intel_ext::overrides {
 namespace {
 
-std::vector<c10::OperatorName>& installed() {
-  static auto* names = new std::vector<c10::OperatorName>;
-  return *names;
-}
-
 c10::OperatorHandle aten_op(const std::string& name) {
   const c10::OperatorName parsed = torch::jit::parseName("aten::" + name);
   return c10::Dispatcher::singleton().findSchemaOrThrow(parsed.name.c_str(),
@@ -40,11 +35,18 @@ struct Override;
 
 template <auto kOurs, class Result, class... Args, Result (*kStock)(Args...), Family kFamily>
 struct Override<kOurs, kStock, kFamily> {
+  static auto ours(Args... args) {
+    if constexpr (std::is_invocable_v<decltype(kOurs), Emitter&, Args...>) {
+      return kOurs(Emitter::at_once(), args...);
+    } else {
+      return kOurs(args...);
+    }
+  }
+
   static Result call(Args... args) {
     if (is_live(kFamily)) {
-      if (auto result = kOurs(args...)) return *std::move(result);
+      if (auto result = ours(args...)) return *std::move(result);
     }
-    if (ops::witness()) ops::witness()->saw_other_work();
     return kStock(args...);
   }
 
@@ -53,14 +55,14 @@ struct Override<kOurs, kStock, kFamily> {
     const auto present = aten_op(name).getComputedKernelForDispatchKey(c10::DispatchKey::CPU);
     if (present.debug().find("RegisterCPU") == std::string::npos) return;
     m.impl(name, TORCH_FN(call));
-    installed().push_back(present.opHandle().operator_name());
   }
 };
 
 std::optional<Triple> layer_norm_symint(const at::Tensor& input, c10::SymIntArrayRef shape,
                                         const OptionalTensor& weight, const OptionalTensor& bias,
                                         double epsilon) {
-  return overrides::layer_norm(input, C10_AS_INTARRAYREF_SLOW(shape), weight, bias, epsilon);
+  return overrides::layer_norm(Emitter::at_once(), input, C10_AS_INTARRAYREF_SLOW(shape), weight,
+                               bias, epsilon);
 }
 
 std::optional<Triple> group_norm_symint(const at::Tensor& input, const OptionalTensor& weight,
@@ -110,8 +112,8 @@ struct Namesake final : c10::OperatorKernel {
       return false;
     }
     OptionalTensor result =
-        overrides::max_pool2d(input, a[1].toDimVector(), a[2].toDimVector(), a[3].toDimVector(),
-                              a[4].toDimVector(), a[5].toBool());
+        overrides::max_pool2d(Emitter::at_once(), input, a[1].toDimVector(), a[2].toDimVector(),
+                              a[3].toDimVector(), a[4].toDimVector(), a[5].toBool());
     if (!result) return false;
     torch::jit::drop(stack, 6);
     stack.emplace_back(*std::move(result));
@@ -140,10 +142,6 @@ struct TraceNamesake final : c10::OperatorKernel {
 };
 
 }  // namespace
-
-bool is_overridden(const c10::OperatorName& name) {
-  return std::ranges::count(installed(), name) > 0;
-}
 
 bool has_namesake(const c10::OperatorName& name) {
   const std::string text = c10::toString(name);

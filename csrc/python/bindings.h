@@ -17,8 +17,9 @@ inline bool is_plain_tensor(PyObject* object) {
 
 void bind_fused_call(py::module_& module);
 void bind_guards(py::module_& module);
-void bind_replays(py::module_& module);
-void bind_language(py::module_& module);
+void bind_program(py::module_& module);
+void bind_layout_questions(py::module_& module);
+void bind_tokens(py::module_& module);
 void bind_jit(py::module_& module);
 void bind_loans(py::module_& module);
 void bind_storages(py::module_& module);

@@ -3,7 +3,6 @@
 // Going through `torch.ops` would parse some twenty arguments on every call.
 
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/Exceptions.h>
 
 #include "ops/as_written.h"
@@ -13,7 +12,9 @@
 #include "ops/layout.h"
 #include "ops/quantized/call.h"
 #include "ops/route.h"
+#include "program/graph.h"
 #include "python/bindings.h"
+#include "python/layout_questions.h"
 
 namespace intel_ext::python {
 namespace {
@@ -27,8 +28,6 @@ int64_t order_flag(py::handle order, ops::Written first, ops::Written in_place) 
   const auto name = order.cast<std::string>();
   return name == "first" ? first : name == "in_place" ? in_place : int64_t{0};
 }
-
-bool is_tracing() { return c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer); }
 
 std::vector<int64_t> integers(py::handle values) { return values.cast<std::vector<int64_t>>(); }
 
@@ -55,16 +54,9 @@ class QuantizedForm {
                : "intel_ext";
   }
 
-  std::optional<ops::QuantizedLayer> bind(py::handle tensors, const ops::Layer& layer,
+  std::optional<ops::QuantizedLayer> bind(const OptionalTensor* t, const ops::Layer& layer,
                                           const ops::Geometry& geometry) const {
-    OptionalTensor t[7];
-    if (!PyTuple_Check(tensors.ptr()) || PyTuple_GET_SIZE(tensors.ptr()) != 7) return {};
-    for (size_t i = 0; i < 7; ++i) {
-      PyObject* object = PyTuple_GET_ITEM(tensors.ptr(), i);
-      if (object == Py_None && i >= 2) continue;
-      if (!is_plain_tensor(object)) return {};
-      t[i] = THPVariable_Unpack(object);
-    }
+    if (!t[0] || !t[1]) return {};
     return ops::QuantizedLayer{layer.operands.input,
                                {*t[0], *t[1], t[2], shape_, group_size_, geometry.groups},
                                layer.operands.bias,
@@ -84,15 +76,6 @@ class QuantizedForm {
   int64_t group_size_;
   at::Tensor stand_in_;
 };
-
-// Through the dispatcher, so that a trace records it.
-at::Tensor match_layout(const at::Tensor& input, const OptionalTensor& source = {},
-                        const OptionalTensor& leader = {}) {
-  static const auto op = c10::Dispatcher::singleton()
-                             .findSchemaOrThrow("intel_ext::match_layout", "")
-                             .typed<decltype(ops::match_layout)>();
-  return op.call(input, source, leader);
-}
 
 class FusedCall {
  public:
@@ -136,39 +119,49 @@ class FusedCall {
   // Takes (input, weight, bias, norm_mean, norm_var, norm_weight, norm_bias, before, slope, after).
   // Returns None where the op would not do what the separate stock calls do.
   py::object call(const py::args& args) const {
-    std::optional<ops::Layer> layer = gather(args);
-    if (!layer) return py::none();
-    // A trace holds no autocast regions.
-    if (is_tracing() && ops::autocast_is_turned_off(layer->operands.input.device().type()))
-      layer->policy.dtype.reset();
-    int64_t written = written_;
-    ops::apply_autocast(*layer, written, /*in_script=*/false);
-    const ops::Geometry window = geometry();
-    const ops::Geometry* if_any = is_convolution_ ? &window : nullptr;
-    const ops::WrittenCall call(*layer, if_any, written);
-    if (!(form_ || call.operands_fit()) || !call.tail_fits()) return py::none();
-    at::Tensor result;
-    if (form_) {
-      // That op has no `as_written`, and a trace may be given an input of another rank.
-      const ops::Epilogue& e = layer->epilogue;
-      if (!is_convolution_ && (e.norm_mean || e.slope) && is_tracing()) return py::none();
-      const auto quantized = form_->bind(args[1], call.layer(), if_any ? call.geometry() : window);
-      if (!quantized) return py::none();
-      const py::gil_scoped_release release;
-      // Its autograd kernel, which only refuses a backward pass, is boxed.
-      std::optional<at::AutoDispatchBelowADInplaceOrView> below;
-      if (!ops::needs_gradient(*layer)) below.emplace();
-      result = ops::quantized_layer(*quantized);
-    } else {
-      const py::gil_scoped_release release;
-      // A trace must decide afresh for each input.
-      result = is_tracing()      ? ops::call_as_written(*layer, if_any, written)
-               : is_convolution_ ? ops::convolution(call.layer(), call.geometry())
-                                 : ops::linear(call.layer());
+    TORCH_CHECK_TYPE(args.size() == kOperands, "a fused call takes 10 tensors, but got ",
+                     args.size());
+    Tensors t;
+    const auto take = [&](py::handle values, size_t index, size_t place) {
+      PyObject* object = PyTuple_GET_ITEM(values.ptr(), index);
+      if (object != Py_None && is_plain_tensor(object)) t[place] = THPVariable_Unpack(object);
+      return object == Py_None || t[place];
+    };
+    for (size_t i = 0; i < kOperands; ++i) {
+      if (!(form_ && i == 1) && !take(args, i, i)) return py::none();
     }
-    if (call.must_reset_strides(result)) result = match_layout(result);
+    if (form_) {
+      const py::handle weight = args[1];
+      if (!PyTuple_Check(weight.ptr()) || PyTuple_GET_SIZE(weight.ptr()) != kWeightParts)
+        return py::none();
+      for (size_t i = 0; i < kWeightParts; ++i) {
+        if (!take(weight, i, kOperands + i)) return py::none();
+      }
+    }
+    at::Tensor result;
+    {
+      const py::gil_scoped_release release;
+      result = run(t, nullptr);
+    }
     return py::reinterpret_steal<py::object>(THPVariable_Wrap(std::move(result)));
   }
+
+  // For a quantized layer, whose op has no `as_written`. It takes None for the weight, and the
+  // weight's parts last.
+  program::Op as_op() const {
+    return {ops::kQuantizedLayer, program::Kind::compute,
+            [*this](ops::Emitter& emit, ops::Stack& stack) {
+              Tensors t;
+              for (size_t i = 0; i < t.size(); ++i)
+                t[i] = std::move(stack.at(i)).toOptional<at::Tensor>();
+              at::Tensor result = run(t, &emit);
+              if (!result.defined()) return false;
+              stack.assign(1, std::move(result));
+              return true;
+            }};
+  }
+
+  int64_t written() const { return written_; }
 
   // Of the convolution alone.
   bool stock_is_channels_last(const ops::Operands& operands) const {
@@ -204,23 +197,53 @@ class FusedCall {
   }
 
  private:
-  std::optional<ops::Layer> gather(const py::args& args) const {
-    TORCH_CHECK_TYPE(args.size() == 10, "a fused call takes 10 tensors, but got ", args.size());
-    OptionalTensor t[10];
-    for (size_t i = 0; i < 10; ++i) {
-      PyObject* object = PyTuple_GET_ITEM(args.ptr(), i);
-      if (object == Py_None && i >= 2) continue;
-      if (form_ && i == 1) {
-        t[i] = form_->stand_in();
-        continue;
-      }
-      if (!is_plain_tensor(object)) return {};
-      t[i] = THPVariable_Unpack(object);
-      const at::ScalarType dtype = t[i]->scalar_type();
-      if (form_ && !ops::has_kernels(dtype) && dtype != at::kDouble && dtype != at::kByte)
-        return {};
+  static constexpr size_t kOperands = 10, kWeightParts = 7;
+  using Tensors = std::array<OptionalTensor, kOperands + kWeightParts>;
+
+  // Through the dispatcher, unless there is an emitter. Undefined if it must run in steps.
+  at::Tensor run(Tensors& t, ops::Emitter* emit) const {
+    std::optional<ops::Layer> layer = gather(t);
+    if (!layer) return {};
+    // A trace holds no autocast regions.
+    if (is_tracing() && ops::autocast_is_turned_off(layer->operands.input.device().type()))
+      layer->policy.dtype.reset();
+    int64_t written = written_;
+    ops::apply_autocast(*layer, written, /*in_script=*/false);
+    const ops::Geometry window = geometry();
+    const ops::Geometry* if_any = is_convolution_ ? &window : nullptr;
+    const ops::WrittenCall call(*layer, if_any, written);
+    if (!(form_ || call.operands_fit()) || !call.tail_fits()) return {};
+    at::Tensor result;
+    if (form_) {
+      // That op has no `as_written`, and a trace may be given an input of another rank.
+      const ops::Epilogue& e = layer->epilogue;
+      if (!is_convolution_ && (e.norm_mean || e.slope) && is_tracing()) return {};
+      const auto quantized =
+          form_->bind(&t[kOperands], call.layer(), if_any ? call.geometry() : window);
+      if (!quantized) return {};
+      // Its autograd kernel, which only refuses a backward pass, is boxed.
+      std::optional<at::AutoDispatchBelowADInplaceOrView> below;
+      if (!ops::needs_gradient(*layer)) below.emplace();
+      result = emit ? ops::quantized_cpu(*quantized, *emit) : ops::quantized_layer(*quantized);
+    } else {
+      // A trace must decide afresh for each input.
+      result = is_tracing()      ? ops::call_as_written(*layer, if_any, written)
+               : is_convolution_ ? ops::convolution(call.layer(), call.geometry())
+                                 : ops::linear(call.layer());
     }
-    if (t[1]->dim() != axes_ + 2) return {};
+    if (!call.must_reset_strides(result)) return result;
+    return emit ? ops::match_layout(result, {}, {}, *emit) : traced_match_layout(result);
+  }
+
+  std::optional<ops::Layer> gather(Tensors& t) const {
+    if (form_) {
+      for (const OptionalTensor& operand : c10::ArrayRef(t.data(), kOperands)) {
+        const at::ScalarType dtype = operand ? operand->scalar_type() : at::kFloat;
+        if (!ops::has_kernels(dtype) && dtype != at::kDouble && dtype != at::kByte) return {};
+      }
+      t[1] = form_->stand_in();
+    }
+    if (!t[0] || !t[1] || t[1]->dim() != axes_ + 2) return {};
     return ops::Layer{{*t[0], *t[1], t[2]},
                       {t[3], t[4], t[5], t[6], norm_eps_, t[7], activation_, activation_args_, t[8],
                        t[9], after_op_},
@@ -250,80 +273,20 @@ class FusedCall {
   bool channels_last_, prepack_, auto_kernel_, winograd_;
 };
 
-bool is_channels_last(py::handle value) {
-  return is_plain_tensor(value.ptr()) && ops::looks_channels_last(THPVariable_Unpack(value.ptr()));
-}
-
-// A source is a tensor, or the answer for one that was asked earlier. A trace would hold that
-// answer for good, so there it is the tensor itself.
-py::object looks_channels_last(py::object value) {
-  return is_tracing() ? value : py::bool_(is_channels_last(value));
-}
-
-// The source that decides the layout. The first stands for the input, and the rest are weights.
-py::object deciding(const py::args& sources) {
-  for (size_t i = sources.size(); i-- > 0;) {
-    const py::object source = sources[i];
-    if (source.ptr() == Py_True || is_channels_last(source) || (i == 0 && is_tracing()))
-      return source;
-  }
-  return py::bool_(false);
-}
-
-// Whether stock's result of `call`'s convolution is channels-last. `input` counts as channels-last
-// only if one of its `sources` is.
-py::object convolves_channels_last(const FusedCall& call, py::object input, py::object weight,
-                                   const py::args& sources) {
-  if (!is_plain_tensor(input.ptr()) || !is_plain_tensor(weight.ptr())) return py::bool_(false);
-  const ops::Operands operands = {
-      THPVariable_Unpack(input.ptr()), THPVariable_Unpack(weight.ptr()), {}};
-  const py::object source =
-      ops::weight_is_channels_last(operands.weight) ? weight : deciding(sources);
-  if (source.ptr() == Py_False) return source;
-  if (!is_tracing()) return py::bool_(call.stock_is_channels_last(operands));
-  const py::object held = source.ptr() == Py_True ? input : source;
-  return is_channels_last(held) && !call.stock_is_channels_last(operands) ? py::bool_(false) : held;
-}
-
-// Whether stock's `value` would be as channels-last as its sources. With one channel or one pixel
-// both layouts are the same bytes, and only the strides pass the layout on.
-py::object stays_channels_last(py::handle value, bool strides_were_reset, const py::args& sources) {
-  const py::object source = deciding(sources);
-  if (!is_plain_tensor(value.ptr()) || source.ptr() == Py_False) return py::bool_(false);
-  const at::Tensor& tensor = THPVariable_Unpack(value.ptr());
-  const bool stays =
-      !tensor.is_contiguous() || (!strides_were_reset && ops::looks_channels_last(tensor));
-  return stays && is_tracing() ? source : py::bool_(stays);
-}
-
-// `value`, a convolution's result, in the layout that stock would have given it.
-py::object restore_layout(py::object value, py::handle leader, const py::args& sources) {
-  if (!is_plain_tensor(value.ptr())) return value;
-  const at::Tensor tensor = THPVariable_Unpack(value.ptr());
-  const py::object decider = deciding(sources);
-  OptionalTensor source, first;
-  if (is_plain_tensor(leader.ptr())) first = THPVariable_Unpack(leader.ptr());
-  if (is_tracing()) {
-    if (is_plain_tensor(decider.ptr())) source = THPVariable_Unpack(decider.ptr());
-  } else if (decider.ptr() != Py_False) {
-    if (!first) return value;
-    source = tensor;
-  }
-
-  at::Tensor result;
-  {
-    const py::gil_scoped_release release;
-    result = match_layout(tensor, source, first);
-  }
-  return py::cast(std::move(result));
-}
-
 }  // namespace
+
+LayoutQuestion convolution_layout(py::handle fused_call) {
+  return [call = fused_call.cast<FusedCall>()](const ops::Operands& operands) {
+    return call.stock_is_channels_last(operands);
+  };
+}
 
 void bind_fused_call(py::module_& module) {
   py::class_<FusedCall>(module, "FusedCall")
       .def(py::init<py::object, py::object, py::object, py::object>())
       .def("call", &FusedCall::call)
+      .def("as_op", &FusedCall::as_op)
+      .def_property_readonly("written", &FusedCall::written)
       .def("route", &FusedCall::route);
   module.def("device_route",
              [](c10::Device device, at::ScalarType dtype, bool kernels, bool onednn_ops) {
@@ -334,10 +297,6 @@ void bind_fused_call(py::module_& module) {
   module.def("autocast_depth", ops::autocast_depth);
   module.def("region_floor", [] { return ops::region_floor(); });
   module.def("set_region_floor", [](std::optional<int> floor) { ops::region_floor() = floor; });
-  module.def("restore_layout", restore_layout);
-  module.def("looks_channels_last", looks_channels_last);
-  module.def("convolves_channels_last", convolves_channels_last);
-  module.def("stays_channels_last", stays_channels_last);
 }
 
 }  // namespace intel_ext::python

@@ -1,4 +1,4 @@
-// The TorchScript pass, for intel_ext/torchscript.py.
+// The TorchScript pass, for intel_ext/optimize/torchscript.py.
 
 #include <pybind11/functional.h>
 

@@ -7,7 +7,6 @@
 #include "ops/device/devices.h"
 #include "ops/onednn.h"
 #include "ops/route.h"
-#include "ops/steps.h"
 #include "overrides/overrides.h"
 #include "python/bindings.h"
 #include "runtime/memory.h"
@@ -27,7 +26,7 @@ void force_route(const std::optional<std::string>& name) {
 }
 
 std::optional<const char*> take_last_method() {
-  switch (ops::take_last_method()) {
+  switch (std::exchange(ops::last_method(), cpu::Method::none)) {
     case cpu::Method::direct: return "direct";
     case cpu::Method::winograd: return "winograd";
     case cpu::Method::int16: return "int16";
@@ -39,11 +38,12 @@ std::optional<const char*> take_last_method() {
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
+  bind_program(module);
   bind_fused_call(module);
   bind_guards(module);
-  bind_replays(module);
   bind_jit(module);
-  bind_language(module);
+  bind_layout_questions(module);
+  bind_tokens(module);
   bind_loans(module);
   bind_storages(module);
 
@@ -85,6 +85,7 @@ PYBIND11_MODULE(_C, module) {
   py::class_<PoolLease>(module, "PoolLease").def(py::init<>());
   module.def("set_overrides", overrides::set_live);
   module.def("set_process_overrides", overrides::set_live_in_process);
+  module.def("overrides_are_live", [] { return overrides::is_live(overrides::kStockOps); });
   module.def("cover_torchvision", overrides::cover_torchvision);
   module.def("drop_kept_copies", drop_kept_copies);
 }

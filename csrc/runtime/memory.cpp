@@ -11,7 +11,6 @@
 #include <mutex>
 
 #include "cpu/runtime.h"
-#include "ops/steps.h"
 #include "runtime/singleton.h"
 
 namespace intel_ext {
@@ -231,12 +230,14 @@ struct ResultAllocator final : c10::Allocator {
 
 }  // namespace
 
-at::Tensor empty_result(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype) {
+c10::Allocator& result_allocator() {
   static auto* allocator = new ResultAllocator;
-  at::Tensor result = at::detail::empty_strided_generic(
-      sizes, strides, allocator, c10::DispatchKeySet(c10::DispatchKey::CPU), dtype);
-  if (ops::witness()) ops::witness()->saw_result(result);
-  return result;
+  return *allocator;
+}
+
+at::Tensor empty_result(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype) {
+  return at::detail::empty_strided_generic(sizes, strides, &result_allocator(),
+                                           c10::DispatchKeySet(c10::DispatchKey::CPU), dtype);
 }
 
 at::Tensor empty_result(at::IntArrayRef sizes, at::ScalarType dtype) {

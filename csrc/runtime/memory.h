@@ -10,6 +10,7 @@
 
 namespace intel_ext {
 
+c10::Allocator& result_allocator();
 at::Tensor empty_result(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype);
 at::Tensor empty_result(at::IntArrayRef sizes, at::ScalarType dtype);
 

@@ -9,7 +9,6 @@
 #include <unordered_map>
 #include <vector>
 
-#include "ops/steps.h"
 #include "runtime/memory.h"
 #include "runtime/singleton.h"
 
@@ -39,28 +38,18 @@ using Clock = std::chrono::steady_clock;
 // write by another thread, a weight must stay untouched for this long before a copy is kept.
 constexpr auto kSettling = std::chrono::seconds(1);
 
-// A version counter and what it read. Most writes raise it when they end.
-struct Version {
-  explicit Version(const at::Tensor& t)
-      : counter(t.unsafeGetTensorImpl()->version_counter()), value(now()) {}
-  uint32_t now() const { return counter.enabled() ? counter.current_version() : 0; }
-
-  mutable c10::VariableVersion counter;  // `enabled` is not const
-  uint32_t value;
-};
-
 struct Copy {
   View view;
   Form form;
   Version version;
   at::Tensor tensor;
+  std::shared_ptr<void> life = std::make_shared<char>();  // which tickets watch
 };
 
 struct Record {
   void forget() {
     copies.clear();
     epoch = 0;
-    ops::note_change();
   }
 
   c10::DeleterFnPtr deleter = nullptr;  // the allocation's own
@@ -71,8 +60,6 @@ struct Record {
   bool was_reused = false;
   std::vector<Copy> copies;
 };
-
-using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 
 struct Cache {
   std::mutex mutex;
@@ -95,7 +82,6 @@ void free_watched(void* data) {
   std::unique_lock lock(cache().mutex);
   const auto entry = cache().records.extract(data);
   lock.unlock();
-  ops::note_change();
   entry.mapped().deleter(data);
   if (entry.mapped().was_reused) PoolLease::note_end_of_model();
 }
@@ -210,12 +196,8 @@ bool has_cpu_storage(const at::Tensor& weight) { return weight.is_cpu() && weigh
 }  // namespace
 
 at::Tensor prepared_weight(const at::Tensor& weight, const Form& form, bool keep,
-                           c10::function_ref<at::Tensor()> make) {
-  const auto for_this_call = [&] {
-    if (ops::witness()) ops::witness()->saw_other_work();
-    return make();
-  };
-  if (!keep || !has_cpu_storage(weight)) return for_this_call();
+                           c10::function_ref<at::Tensor()> make, std::optional<Ticket>* ticket) {
+  if (!keep || !has_cpu_storage(weight)) return make();
   c10::StorageImpl& storage = storage_of(weight);
   const View view(weight);
 
@@ -224,20 +206,20 @@ at::Tensor prepared_weight(const at::Tensor& weight, const Form& form, bool keep
   Record* record = arm(storage, lock);
   if (!record || !has_settled(*record, storage)) {
     lock.unlock();
-    return for_this_call();
+    return make();
   }
   for (const Copy& copy : record->copies) {
     if (copy.form != form || copy.view != view || copy.version.now() != copy.version.value)
       continue;
     record->was_reused = true;
-    if (ops::witness()) ops::witness()->saw_kept_copy(weight, copy.tensor);
+    if (ticket)
+      *ticket = Ticket{copy.life, copy.version, WeakTensor(copy.tensor.getIntrusivePtr())};
     return copy.tensor;
   }
   const uint64_t epoch = record->epoch;
   const Version version(weight);
   lock.unlock();
 
-  ops::note_change();
   at::Tensor made = make();
   lock.lock();
   if (record = armed_record(storage); record && record->epoch == epoch) {

@@ -26,9 +26,36 @@ struct Form {
   bool operator==(const Form&) const = default;
 };
 
-// The kept copy, or else `make()`, which is kept if `keep` and the weight `can_be_watched`.
+using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+
+// A version counter and what it read. Most writes raise it when they end.
+struct Version {
+  explicit Version(const at::Tensor& t)
+      : counter(t.unsafeGetTensorImpl()->version_counter()), value(now()) {}
+  uint32_t now() const { return counter.enabled() ? counter.current_version() : 0; }
+
+  mutable c10::VariableVersion counter;  // `enabled` is not const
+  uint32_t value;
+};
+
+// Finds a kept copy again without the cache's lock, and does not keep it alive.
+struct Ticket {
+  // Undefined once the cache would no longer give this copy.
+  at::Tensor redeem() const {
+    return entry.expired() || version.now() != version.value ? at::Tensor()
+                                                             : at::Tensor(copy.lock());
+  }
+
+  std::weak_ptr<void> entry;
+  Version version;
+  WeakTensor copy;
+};
+
+// The kept copy, or else `make()`, which is kept if `keep` and the weight `can_be_watched`. Only a
+// copy that was there already comes with a `ticket`.
 at::Tensor prepared_weight(const at::Tensor& weight, const Form& form, bool keep,
-                           c10::function_ref<at::Tensor()> make);
+                           c10::function_ref<at::Tensor()> make,
+                           std::optional<Ticket>* ticket = nullptr);
 
 // False for memory that torch does not own alone: mapped files, NumPy arrays, shared memory, and
 // what is on loan.

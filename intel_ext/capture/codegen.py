@@ -1,4 +1,4 @@
-"""Turns a traced graph into a Python function.
+"""Turns a traced graph into a Python function, which tries each run's program before its nodes.
 
 FX's own code generator reaches tensors and children through a module and torch's ops by name. This
 one refers to each directly, which is cheaper and needs no module to hold them.
@@ -7,8 +7,10 @@ one refers to each directly, which is cheaper and needs no module to hold them.
 from collections.abc import Callable
 from typing import Any
 
-from torch.fx import Graph, Node
+import torch
+from torch.fx import Node
 
+from ..program import Output, Run
 from .tracebacks import Frames
 
 
@@ -30,6 +32,9 @@ class _Writer:
     def argument(self, value: Any) -> str:
         if isinstance(value, Node):
             return self.names[value]
+        if isinstance(value, Output):
+            item = f"outputs[{value.index}]"
+            return f"{self.refer(torch.Size)}({item})" if value.is_shape else item
         if value is None or type(value) in (bool, int, str):
             return repr(value)
         if isinstance(value, list):
@@ -65,9 +70,9 @@ class _Writer:
         return f"{self.refer(node.meta.get('callee', node.target))}({', '.join(args)})"
 
 
-def to_function(graph: Graph, name: str) -> tuple[Callable[..., Any], dict[int, Frames]]:
+def to_function(steps: list[Node | Run], name: str) -> tuple[Callable[..., Any], dict[int, Frames]]:
     """A function of the root's `__dict__` and the placeholders, and where each line is from."""
-    nodes = list(graph.nodes)
+    nodes = [node for step in steps for node in (step.nodes if isinstance(step, Run) else [step])]
     writer = _Writer()
     writer.names = {node: f"v{index}" for index, node in enumerate(nodes)}
     last_reader = {value: node for node in nodes for value in (node, *node.all_input_nodes)}
@@ -75,23 +80,31 @@ def to_function(graph: Graph, name: str) -> tuple[Callable[..., Any], dict[int, 
     parameters = [writer.names[node] for node in nodes if node.op == "placeholder"]
     lines = [f"def block(state, {', '.join(parameters)}):"]
     frames = {}
-    for node in nodes:
-        if node.op == "output":
-            lines.append(f"return {writer.argument(node.args[0])}")
-        elif node.op != "placeholder" and (node.op != "get_attr" or node.users):
-            lines.append(f"{writer.names[node]} = {writer.expression(node)}")
-            frames[len(lines)] = node.meta.get("frames", ())
-            # Activations are freed as early as stock would free them, or earlier.
-            done = [v for v in (node, *node.all_input_nodes) if last_reader[v] is node]
-            if names := [writer.names[v] for v in done if v.op != "get_attr"]:
-                lines.append(f"del {', '.join(names)}")
+
+    # Activations are freed as early as stock would free them, or earlier.
+    def free(done: list[Node], indent: str) -> None:
+        if names := [writer.names[v] for v in done if v.op != "get_attr"]:
+            lines.append(f"{indent}del {', '.join(names)}")
+
+    def write(node: Node, indent: str = "") -> None:
+        lines.append(f"{indent}{writer.names[node]} = {writer.expression(node)}")
+        frames[len(lines)] = node.meta.get("frames", ())
+        free([v for v in (node, *node.all_input_nodes) if last_reader[v] is node], indent)
+
+    for step in steps:
+        if isinstance(step, Run):
+            inputs = ", ".join(map(writer.argument, step.inputs))
+            lines.append(f"if (outputs := {writer.refer(step.program)}({inputs})) is None:")
+            for node in step.nodes:
+                write(node, "    ")
+            lines.append("else:")
+            for node, result in step.results.items():
+                lines.append(f"    {writer.names[node]} = {writer.argument(result)}")
+            lines.append("    del outputs")
+            inside = set(step.nodes)
+            free([v for v in step.inputs if last_reader[v] in inside], "    ")
+        elif step.op == "output":
+            lines.append(f"return {writer.argument(step.args[0])}")
+        elif step.op != "placeholder" and (step.op != "get_attr" or step.users):
+            write(step)
     return writer.define(lines, name), frames
-
-
-def to_reader(graph: Graph, name: str) -> Callable[..., Any]:
-    """A function of the root module's `__dict__` that gives the tensors that the graph reads."""
-    writer = _Writer()
-    reads = [writer.expression(node) for node in graph.find_nodes(op="get_attr") if node.users]
-    return writer.define(
-        ["def block(state):", f"return ({''.join(r + ', ' for r in reads)})"], name
-    )

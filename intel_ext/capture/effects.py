@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from ..fusion.vocabulary import Kind, describe, unpack
+from ..fusion.vocabulary import Kind, describe, is_native_op, unpack
 
 
 @dataclass(frozen=True)
@@ -121,17 +121,6 @@ def is_python_op(function: object) -> bool:
     if home == "torch._jit_internal":  # the wrapper around max_pool2d and its kin
         return function is getattr(F, function.__name__, None)
     return home in ("torch.nn.functional", "torch.functional") and function.__name__[0] != "_"
-
-
-_NATIVE_OPS: Any = [
-    getattr(torch._C, f"_{s}") for s in ("VariableFunctions", "nn", "fft", "linalg", "special")
-]
-
-
-def is_native_op(function: object) -> bool:
-    return type(function) is BuiltinFunctionType and any(
-        getattr(space, function.__name__, None) is function for space in _NATIVE_OPS
-    )
 
 
 def effects_of(node: Node) -> Effects | None:

@@ -4,25 +4,21 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import nn
-from torch.fx import Graph, Node
+from torch.fx import Graph
 
 from .. import _C
-from ..fusion import ADDED_FUNCTIONS, Group, Options, rewrite
+from ..fusion import Group, Options, rewrite
 from ..fusion.vocabulary import check, is_bookkeeping
-from .codegen import to_function, to_reader
-from .effects import effects_of
+from ..program import Run, cut_into_runs
+from .codegen import to_function
 from .guards import Compiled, compile_guards, is_about_tree
 from .tracebacks import Frames, add_traced_frames
 from .tracer import Call, is_input, trace
-
-# Finding a recording costs about as much as one fused call.
-_FEWEST_TO_REPLAY = 2
 
 
 @dataclass(eq=False)
@@ -36,8 +32,7 @@ class Plan:
     frames: dict[int, Frames] = field(default_factory=dict)  # by the line of `function`
     seen: _C.Seen = field(default_factory=_C.Seen)
     function: Callable[..., Any] | None = None  # None if the block runs as stock
-    run: Callable[..., Any] | None = None  # `function`, or its recorded kernel calls where it can
-    replays: _C.Replays | None = None
+    programs: list[Callable[..., Any]] = field(default_factory=list)  # which `function` tries
     refusal: str | None = None  # why it was not traced
     inputs: tuple[int, ...] | None = None  # which arguments `function` takes, unless it is all
     groups: list[Group] = field(default_factory=list)
@@ -50,24 +45,19 @@ class Plan:
             add_traced_frames(error, self.function.__code__, self.frames)
 
     def with_wrapped_groups(self, wrap: Callable[[Group, Any], Any]) -> Callable[..., Any]:
-        """A copy of `function` that calls `wrap(group, run)` in place of each group's `run`."""
+        """A copy of `function` that calls `wrap(group, run)` in place of each group's `run`.
+
+        Its programs decline, since they would hide the groups.
+        """
         assert isinstance(self.function, FunctionType)
         calls = {id(group.call.at_once): (group, group.call) for group in self.groups if group.call}
         scope = dict(self.function.__globals__)
         for name, value in scope.items():
             if found := calls.get(id(value)):
                 scope[name] = wrap(found[0], found[1].run)
+            elif any(value is program for program in self.programs):
+                scope[name] = lambda *inputs: None
         return FunctionType(self.function.__code__, scope)
-
-
-def _can_replay(node: Node) -> bool:
-    """Whether all that it does with elements is done by ops, which the recorder sees."""
-    if node.op in ("placeholder", "get_attr", "output") or node.target in ADDED_FUNCTIONS:
-        return True
-    if node.target is check:
-        return node.args[1] in (bool, len)
-    effects = node.meta.get("effects") or effects_of(node)
-    return "group" in node.meta or (effects is not None and not effects.is_irreversible)
 
 
 @contextmanager
@@ -86,11 +76,10 @@ def plan_graph(graph: Graph, name: str, options: Options) -> Plan:
     """Uses `graph` up. The plan has no guards yet."""
     plan = Plan((), groups=rewrite(graph, options))
     if plan.groups:
-        plan.function, plan.frames = to_function(graph, name)
-        plan.run, plan.has_checks = plan.function, any(n.target is check for n in graph.nodes)
-    if len(plan.groups) >= _FEWEST_TO_REPLAY and all(map(_can_replay, graph.nodes)):
-        plan.replays = _C.Replays()
-        plan.run = partial(plan.replays.call, plan.function, to_reader(graph, name))
+        steps = cut_into_runs(graph)
+        plan.function, plan.frames = to_function(steps, name)
+        plan.programs = [step.program for step in steps if isinstance(step, Run)]
+        plan.has_checks = any(n.target is check for n in graph.nodes)
     for node in graph.nodes:
         if "callee" in node.meta:
             plan.called.append(node.meta["callee"])

@@ -40,7 +40,7 @@ class ProgramForward:
         function = None
         if not (torch.compiler.is_compiling() or needs_stock_ops()):
             plan = self.plan(module)
-            function = observer(module, plan) if (observer := observer_here()) else plan.run
+            function = observer(module, plan) if (observer := observer_here()) else plan.function
         # Arguments that are passed otherwise than at export are stock's to accept or refuse.
         if function is None or len(args) != module._in_spec.child(0).num_children:
             return type(module).forward(module, *args, **kwargs)

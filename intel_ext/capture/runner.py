@@ -102,7 +102,7 @@ class Runner:
                 plan = as_in_forward_pass(self, choose)
             else:
                 plan = self._choose(module, key, values, failed, stock)
-            function = observer(module, plan) if observer else plan.run if plan else None
+            function = observer(module, plan) if observer else plan.function if plan else None
             if plan is None or function is None:
                 result = nn.Module._call_impl(module, *args, **kwargs)
                 break

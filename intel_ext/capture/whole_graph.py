@@ -73,7 +73,7 @@ def plan_graph_module(module: GraphModule, options: Options) -> Plan:
 
 
 def compile_graph(module: GraphModule, options: Options) -> Callable[..., Any]:
-    function = plan_graph_module(module, options).run
+    function = plan_graph_module(module, options).function
 
     def run(*inputs: Any) -> Any:
         with overrides(options.override_families()):

@@ -2,20 +2,16 @@
 
 from torch.fx import Graph
 
-from .. import _C
 from .add_norms import fuse_add_norms
 from .formulas import fuse_formulas
 from .frozen_norms import find_frozen_norms
 from .group import Group
 from .groups import fuse_groups
 from .handover import hand_over_bytes
-from .layout import LAYOUT_QUESTIONS, use_channels_last
+from .layout import use_channels_last
 from .options import Options
-from .pooling import max_pool2d, use_our_pool
+from .pooling import use_our_pool
 from .precision import keep_narrow
-
-# What the passes add to a graph, besides groups.
-ADDED_FUNCTIONS = (_C.restore_layout, *LAYOUT_QUESTIONS, max_pool2d)
 
 
 def rewrite(graph: Graph, options: Options) -> list[Group]:
@@ -40,4 +36,4 @@ def rewrite(graph: Graph, options: Options) -> list[Group]:
     return groups
 
 
-__all__ = ["ADDED_FUNCTIONS", "Group", "Options", "rewrite"]
+__all__ = ["Group", "Options", "rewrite"]

@@ -1,7 +1,7 @@
 """Finds the formulas that models write out in several ops, and puts one call in place of each.
 
-A formula is written once, as a function. Traced, it is the pattern; called, it is what runs on
-inputs that the kernel does not take.
+A formula is a function, whose trace is the pattern. These are the ones that an epilogue can take;
+csrc/program/rewrites.cpp has the others.
 """
 
 import functools
@@ -15,18 +15,7 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 
-from .. import _C
 from .vocabulary import Kind, describe
-
-
-def _rms_norm(x: Any, weight: Any, eps: Any, dtype: Any) -> Any:
-    wide = x.to(torch.float32)
-    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)).to(dtype)
-
-
-def _rotary(x: Any, cosines: Any, sines: Any) -> Any:
-    low, high = x[..., : x.shape[-1] // 2], x[..., x.shape[-1] // 2 :]
-    return x * cosines + torch.cat((-high, low), dim=-1) * sines
 
 
 def _gelu_tanh(x: Any) -> Any:
@@ -34,25 +23,8 @@ def _gelu_tanh(x: Any) -> Any:
     return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * cubic))
 
 
-def rms_norm(x: Any, weight: Any, eps: Any, dtype: Any) -> Any:
-    result = _C.rms_norm(x, weight, eps) if dtype is getattr(x, "dtype", None) else None
-    return _rms_norm(x, weight, eps, dtype) if result is None else result
-
-
-def rotary(*operands: Any) -> Any:
-    result = _C.rotary(*operands)
-    return _rotary(*operands) if result is None else result
-
-
-def torch_rms_norm(x: Any, shape: Any, weight: Any, eps: Any) -> Any:
-    result = _C.rms_norm(x, weight, eps) if shape == getattr(weight, "shape", None) else None
-    return F.rms_norm(x, shape, weight, eps) if result is None else result
-
-
 # Each formula, with the function and the keywords that replace it.
 _FORMULAS: list[tuple[Callable[..., Any], Callable[..., Any], dict[str, Any]]] = [
-    (_rms_norm, rms_norm, {}),
-    (_rotary, rotary, {}),
     (_gelu_tanh, F.gelu, {"approximate": "tanh"}),
 ]
 
@@ -105,8 +77,6 @@ def _stands_alone(steps: set[Node], last: Node) -> bool:
 
 def fuse_formulas(graph: Graph) -> None:
     for node in list(graph.nodes):
-        if node.target is F.rms_norm and len(node.args) == 4:
-            node.target = torch_rms_norm
         for formula, function, keywords in _FORMULAS:
             result, operands = _pattern(formula)
             bound: dict[Node, Any] = {}

@@ -126,12 +126,7 @@ def joins_channels_last(is_cat: bool, *operands: tuple[Any, tuple[Any, ...]]) ->
         return answers[0]
     if is_cat or all(answers) or not any(answers):
         return all(answers)
-    # Which operand decides depends on the axes that each is broadcast along, so torch is asked.
-    small = []
-    for (value, _), answer in zip(operands, answers, strict=True):
-        ones = torch.ones([min(size, 2) for size in value.shape], device="cpu")
-        small.append(ones.movedim(1, -1).contiguous().movedim(-1, 1) if answer else ones)
-    return _C.looks_channels_last(small[0] * small[1])
+    return _C.mix_is_channels_last(operands[0][0], operands[1][0], answers[0])
 
 
 LAYOUT_QUESTIONS = (

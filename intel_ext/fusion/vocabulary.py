@@ -10,6 +10,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from types import BuiltinFunctionType
 from typing import Any
 
 import torch
@@ -214,6 +215,17 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     _SPELLINGS[getattr(operator, _name)] = _Spelling(Kind.CHECK, _name, None, False)
 
 _ATTRIBUTES = {"ndim": Kind.RANK, "shape": Kind.SHAPE, "device": Kind.SHAPE}
+
+
+_NATIVE_OPS: Any = [
+    getattr(torch._C, f"_{s}") for s in ("VariableFunctions", "nn", "fft", "linalg", "special")
+]
+
+
+def is_native_op(function: object) -> bool:
+    return type(function) is BuiltinFunctionType and any(
+        getattr(space, function.__name__, None) is function for space in _NATIVE_OPS
+    )
 
 
 def is_number(value: object) -> bool:

@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.integrations import sdpa_attention
 
-from .. import _C
 from ..capture.tracer.library import RECORDED, UNWRAPPERS
+from ..program.overloads import calculate, call
+from ..program.values import Builder, require
 
 # Keywords that say nothing about the scores beyond what the mask does.
 _IDLE = ("position_ids", "cache_position", "use_cache", "sliding_window")
@@ -20,14 +21,26 @@ _IDLE = ("position_ids", "cache_position", "use_cache", "sliding_window")
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: Any
 ) -> Tensor:
-    if mask is None and (result := _C.attend(query, key, value, causal, scale)) is not None:
-        return result
     causal = causal and mask is None and bool(query.shape[2] > 1)
     shared = bool(query.shape[1] != key.shape[1])
     result = F.scaled_dot_product_attention(
         query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=shared
     )
     return result.transpose(1, 2).contiguous()
+
+
+def _spell_attend(
+    builder: Builder, query: Any, key: Any, value: Any, mask: Any, causal: Any, scale: Any
+) -> Any:
+    require(type(causal) is bool)
+    if causal := causal and mask is None:
+        causal = calculate(builder, "aten::gt", call(builder, "size", query, 2), 1)
+    settings = {"is_causal": causal, "scale": scale, "enable_gqa": True}
+    result = call(builder, "scaled_dot_product_attention", query, key, value, mask, **settings)
+    return call(builder, "contiguous", call(builder, "transpose", result, 1, 2))
+
+
+vars(_attend)["spelling"] = _spell_attend
 
 
 def _attention(

@@ -70,14 +70,13 @@ class FusedCall:
         self.policy = policy
         self.form = form
         self._stock_tail = stock_tail
-        whole = _C.FusedCall(geometry, tail, policy, form)
-        self.at_once = whole.call  # returns None if the call must run in steps
-        self._route = whole.route
+        self.native = _C.FusedCall(geometry, tail, policy, form)
+        self.at_once = self.native.call  # returns None if the call must run in steps
         self.ran_in_steps = False  # for `explain`, which resets it
         self._layer_alone: _C.FusedCall | None = None
 
     def route(self, weight: Any) -> str:
-        return self._route(weight)
+        return self.native.route(weight)
 
     def run(self, *tensors: Any) -> Any:
         """Takes (input, weight, bias, mean, var, norm_weight, norm_bias, before, slope, after)."""

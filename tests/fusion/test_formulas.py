@@ -2,69 +2,43 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 from reference import assert_same
 from torch import nn
 
 import intel_ext
 
 
-def rms_norm(x, weight, power=2, between=lambda x: x):
-    dtype = x.dtype
-    x = x.to(torch.float32)
-    squares = x.pow(power).mean(-1, keepdim=True)
-    between(x)
-    return weight * (x * torch.rsqrt(squares + 1e-6)).to(dtype)
-
-
-def rotary(x, cosines, sines):
-    first, second = x[..., : x.shape[-1] // 2], x[..., x.shape[-1] // 2 :]
-    return x * cosines + torch.cat((-second, first), dim=-1) * sines
-
-
 def gelu(x, factor=0.044715):
     return 0.5 * x * (1.0 + torch.tanh(0.7978845608028654 * (x + factor * torch.pow(x, 3.0))))
 
 
-def shared_step(x, weight):
-    wide = x.to(torch.float32)
-    factor = torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)
-    return weight * (wide * factor).to(x.dtype) + factor
+def shared_step(x):
+    half = 0.5 * x
+    return half * (1.0 + torch.tanh(0.7978845608028654 * (x + 0.044715 * torch.pow(x, 3.0)))) + half
 
 
-# Each takes a layer's result and a weight. The op is one that only the written-out form runs.
+def write_between(x):
+    half = 0.5 * x
+    x.mul_(2)
+    return half * (1.0 + torch.tanh(0.7978845608028654 * (x + 0.044715 * torch.pow(x, 3.0))))
+
+
+# Each takes a layer's result. The op is one that only the written-out form runs.
 FORMULAS = {
-    "rms_norm": (rms_norm, "aten::rsqrt", True),
-    "torch's rms_norm": (lambda y, w: F.rms_norm(y, (24,), w, 1e-6), "aten::rms_norm", True),
-    "rotary": (
-        lambda y, w: rotary(y.transpose(1, 2), w[None, None, None], w[None, None, None]),
-        "aten::cat",
-        True,
-    ),
-    "gelu": (lambda y, w: gelu(y), "aten::tanh", True),
-    "another power": (lambda y, w: rms_norm(y, w, 4), "aten::rsqrt", False),
-    "another factor": (lambda y, w: gelu(y, 0.04), "aten::tanh", False),
-    "a write between": (lambda y, w: rms_norm(y, w, 2, lambda x: x.mul_(2)), "aten::rsqrt", False),
-    "a write to its operand": (
-        lambda y, w: rms_norm(y, w, 2, lambda _: y.mul_(2)),
-        "aten::rsqrt",
-        False,
-    ),
-    "a step with another reader": (shared_step, "aten::rsqrt", False),
-    "a weight that broadcasts": (lambda y, w: rms_norm(y, w[:1]), "aten::rsqrt", False),
-    "a weight that promotes": (lambda y, w: rms_norm(y, w.double()), "aten::rsqrt", False),
-    "angles of another rank": (lambda y, w: rotary(y, w, w), "aten::cat", False),
+    "gelu": (gelu, "aten::tanh", True),
+    "another factor": (lambda y: gelu(y, 0.04), "aten::tanh", False),
+    "a write between": (write_between, "aten::tanh", False),
+    "a step with another reader": (shared_step, "aten::tanh", False),
 }
 
 
 class Block(nn.Module):
     def __init__(self, formula):
         super().__init__()
-        self.layer, self.weight = nn.Linear(9, 24), nn.Parameter(torch.randn(24))
-        self.formula = formula
+        self.layer, self.formula = nn.Linear(9, 24), formula
 
     def forward(self, x):
-        return self.formula(self.layer(x), self.weight)
+        return self.formula(self.layer(x))
 
 
 @pytest.mark.parametrize("name", FORMULAS)

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from blocks import randomize
+from counts import counted
 from reference import assert_same
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -18,7 +19,6 @@ from transformers.pytorch_utils import Conv1D
 
 import intel_ext
 from intel_ext import _C, quantize
-from intel_ext.capture.runner import runner_of
 from intel_ext.quantization import Dynamic, SmoothQuant, Static, WeightOnly
 
 pytestmark = [
@@ -105,13 +105,14 @@ def resnet():
 
 
 def test_a_static_resnet_stays_in_bytes_between_its_layers(resnet, route):
-    route("intel_ext")  # calls of oneDNN are not replayed
+    route("intel_ext")  # calls of oneDNN are not repeated
     model, small, x = resnet
     assert error(small(x), model(x)) < 0.06
     assert op_calls(small, x) == ["float", *["unsigned char"] * 19, "float"]
     first = small(x)
-    assert torch.equal(small(x), first) and torch.equal(small(x), first)
-    assert any(plan.replays.replayed for plan in runner_of(small).variants)
+    with counted() as counts:
+        assert torch.equal(small(x), first) and torch.equal(small(x), first)
+    assert counts.repeated >= 19
     assert torch.equal(torch.jit.freeze(torch.jit.trace(small, x[:1]))(x), first)
 
 

@@ -53,7 +53,7 @@ FORWARDS = {
 def test_results_and_gradients(forward, learns):
     model = block(FORWARDS[forward], fc=nn.Linear(33, 33), lstm=nn.LSTM(33, 19))
     model, x = intel_ext.optimize(model.train(learns)), image(3, 8, 37, 33).requires_grad_(learns)
-    for _ in range(3):  # the third is replayed
+    for _ in range(3):  # the third repeats the steps of the second
         leave_secrets()
         with torch.set_grad_enabled(learns):
             results = tree_leaves(model(x))

@@ -35,7 +35,7 @@ def pair():
 
 def assert_agree(model, optimized):
     x = image()
-    for _ in range(3):  # the third is replayed
+    for _ in range(3):  # the third repeats the steps of the second
         assert_same(optimized(x), model(x))
 
 

@@ -91,7 +91,7 @@ head = nn.Conv2d(16, 32, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32
 model = intel_ext.optimize(nn.Sequential(*layers, *head).eval())
 random.seed(0)
 def serve(calls):
-    # Each shape comes often enough to be recorded and replayed, and some calls learn.
+    # Each shape comes often enough to be bound and repeated, and some calls learn.
     for i in range(calls // 4):
         x = torch.randn(random.randint(1, 4), 3, random.randint(5, 44), random.randint(5, 44))
         for _ in range(4):
@@ -178,7 +178,7 @@ def ctrl_c():
 @pytest.mark.parametrize(
     ("earlier_calls", "places"), [(0, range(0, 20000, 331)), (1, range(50)), (2, range(25))]
 )
-def test_ctrl_c_while_tracing_recording_or_replaying(no_grad, earlier_calls, places):
+def test_ctrl_c_while_tracing_binding_or_repeating(no_grad, earlier_calls, places):
     model, x, interrupted = net(), image(), 0
     for place in places:
         optimized = intel_ext.optimize(model)

@@ -129,8 +129,8 @@ def _scaled(value, factor):
 def check(model, *inputs, **keywords):
     """Optimizes a copy, compares it with the original on several calls, and returns it.
 
-    The first call traces, the second records and the third replays. The fourth replays on other
-    values, which a recording that kept a result or an address would get wrong.
+    The first call traces, the second binds and the third repeats its steps. The fourth does so on
+    other values, which a step that kept a result or an address would get wrong.
     """
     optimized = intel_ext.optimize(model)
     for gradients, factor in ((False, 1), (False, 1), (False, 1), (False, 0.75), (True, 1)):

@@ -28,12 +28,12 @@ STEPS = [
 
 
 @st.composite
-def sources(draw):
+def sources(draw, steps=STEPS):
     lines = []
     count = draw(st.integers(2, 9))
     for index in range(count):
         earlier = st.one_of(st.just(index), st.integers(0, index))
-        step = draw(st.sampled_from(STEPS + STEPS[:3] * 2))
+        step = draw(st.sampled_from(steps + steps[:3] * (len(steps) // 8)))
         lines.append(f"v{index + 1} = " + step.format(f"v{draw(earlier)}", f"v{draw(earlier)}"))
     results = draw(st.sets(st.integers(0, count), max_size=2)) | {count}
     return "\n    ".join(

@@ -283,7 +283,7 @@ def _script(rng, way, members, has_python):
             shape = "({}, C, {}, {})".format(*sizes)
         if not index or rng.random() < 0.4:
             gradients = rng.random() < 0.45
-        # Replays begin with the third call, and TorchScript's plans with the second.
+        # Programs repeat steps from the third call, and TorchScript's plans with the second.
         repeats = rng.choice([1, 3] if way == "eager" and not gradients else [1 + (way != "eager")])
         after += [f"call(model, {shape}, gradients={gradients}{layout}{extra})"] * repeats
     return before, after
@@ -316,7 +316,7 @@ def write(seed, way=None):
 
 def in_training(program):
     source = program.source.replace("    return model\n", "    return model.train()\n")
-    # A repeat would only be replayed, and these calls never are.
+    # Another call would only repeat steps, and these calls never do.
     lines = source.replace("gradients=False", "gradients=True").splitlines()
     lines = [
         line

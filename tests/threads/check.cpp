@@ -10,18 +10,8 @@
 #include <random>
 #include <thread>
 
-#include "ops/steps.h"
 #include "runtime/memory.h"
 #include "runtime/weight_cache.h"
-
-// Nothing is recorded here.
-namespace intel_ext::ops {
-Witness*& witness() {
-  thread_local Witness* none = nullptr;
-  return none;
-}
-void note_change() {}
-}  // namespace intel_ext::ops
 
 namespace {
 

@@ -31,7 +31,7 @@ at::Tensor for_stock(const at::Tensor& tensor, at::ScalarType compute) {
 
 at::Tensor multiply(const cpu::Product& product, at::ScalarType dtype) {
   at::Tensor out = empty_result({product.batch, product.rows, product.columns}, dtype);
-  launch({product, BoundEpilogue(kLinear, {}, out, 2).get()});
+  kernels().product(product, BoundEpilogue(kLinear, {}, out, 2).get().folded(), threads());
   return product.batch == 1 ? out.squeeze(0) : out.sum(0);
 }
 
@@ -74,8 +74,9 @@ at::Tensor times_input(const at::Tensor& gradient, const at::Tensor& input, int6
   const int64_t rows = gradient.numel() / outputs;
   if (!windows && rows <= 4096 && std::min(outputs, inputs) >= 512) {
     const at::Tensor turned = empty_result({outputs, rows}, gradient.scalar_type());
-    launch({cpu::Transposition{gradient.const_data_ptr(), turned.mutable_data_ptr(),
-                               dtype_of(gradient), 1, rows, outputs}});
+    kernels().transpose({gradient.const_data_ptr(), turned.mutable_data_ptr(), dtype_of(gradient),
+                         1, rows, outputs},
+                        threads());
     return multiply_packed(turned, input, rows, at::kFloat);
   }
   const int64_t wanted = 8 * threads().count / (outputs * inputs / kBlockElements + 1);
@@ -172,7 +173,7 @@ at::Tensor input_gradient(const at::Tensor& gradient, const at::Tensor& weight,
 
 // As [output][tap][input], or undefined if the direct product is better.
 at::Tensor winograd_weight_gradient(const at::Tensor& gradient, cpu::Convolution c) {
-  const cpu::Kernels& k = unrecorded_kernels();
+  const cpu::Kernels& k = kernels();
   const int64_t pieces = k.weight_gradient_pieces(c, threads());
   if (pieces == 0) return {};
   const cpu::Filter& f = c.filter;

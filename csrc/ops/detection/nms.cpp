@@ -70,10 +70,10 @@ at::Tensor nms(const at::Tensor& given_boxes, const at::Tensor& scores, double t
   const int64_t count = order.numel();
   const at::Tensor workspace = at::zeros({5, count + cpu::kChannelPadding}, at::kFloat);
   const at::Tensor kept = empty_result({count}, at::kLong);
-  const int64_t found = unrecorded_kernels().nms(
-      {boxes.const_data_ptr<float>(), order.const_data_ptr<int64_t>(), count, bound,
-       workspace.mutable_data_ptr<float>(), kept.mutable_data_ptr<int64_t>()},
-      threads());
+  const int64_t found =
+      kernels().nms({boxes.const_data_ptr<float>(), order.const_data_ptr<int64_t>(), count, bound,
+                     workspace.mutable_data_ptr<float>(), kept.mutable_data_ptr<int64_t>()},
+                    threads());
   return kept.slice(0, 0, found).clone();
 }
 

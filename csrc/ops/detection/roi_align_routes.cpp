@@ -97,7 +97,7 @@ at::Tensor roi_align_cpu(const at::Tensor& input, const at::Tensor& rois, at::In
       empty_result({boxes.size(0), input.size(1), bins[0], bins[1]}, input.scalar_type());
   const bool stays = input.is_contiguous() && !is_worth_turning(input.sizes(), out.sizes());
   const at::Tensor image = stays ? input : to_channels_last(input);
-  unrecorded_kernels().roi_align(regions_of(image, boxes, out, sampling), threads());
+  kernels().roi_align(regions_of(image, boxes, out, sampling), threads());
   return out;
 }
 
@@ -109,7 +109,7 @@ at::Tensor roi_align_backward_cpu(const at::Tensor& gradient, const at::Tensor& 
   const at::Tensor image = channels_last || is_worth_turning(sizes, pooled.sizes())
                                ? empty_channels_last(sizes, at::kFloat)
                                : empty_result(sizes, at::kFloat);
-  unrecorded_kernels().roi_align_backward(regions_of(image, boxes, pooled, sampling), threads());
+  kernels().roi_align_backward(regions_of(image, boxes, pooled, sampling), threads());
   const at::Tensor rounded = image.to(gradient.scalar_type());
   return channels_last ? rounded : to_channels_first(rounded);
 }

@@ -6,7 +6,6 @@
 #include <torch/library.h>
 
 #include "ops/device/devices.h"
-#include "ops/steps.h"
 
 namespace intel_ext::ops {
 namespace {
@@ -33,7 +32,6 @@ std::tuple<at::Tensor, at::Tensor> add_norm(const at::Tensor& input, const at::T
                 : at::layer_norm_symint(sum, columns, weight, bias, eps),
             sum};
   }
-  if (witness()) witness()->saw_other_work();
   const at::Tensor out = input.new_empty(input.sizes(), input.options().dtype(dtype)),
                    sum = out.new_empty(input.sizes());
   cuda::AddNorm n = {input.numel() / input.size(-1),

@@ -9,7 +9,7 @@
 
 #include "ops/device/layers.h"
 #include "ops/host.h"
-#include "ops/steps.h"
+#include "ops/route.h"
 
 namespace intel_ext::ops {
 namespace {
@@ -164,7 +164,7 @@ void simulate_device(c10::Device device, const cuda::Library& library) {
   simulated_kernels.library = &library;
   for (auto& verdict : simulated_kernels.verdicts) verdict.was_told = false;
   simulated = device;
-  note_change();
+  ++route_changes();
 }
 
 }  // namespace intel_ext::ops

@@ -7,14 +7,12 @@
 #include "ops/host.h"
 #include "ops/layout.h"
 #include "ops/onednn.h"
-#include "ops/steps.h"
 #include "ops/twins.h"
 
 namespace intel_ext::ops {
 namespace {
 
 DeviceRoute route_of(const Layer& layer, at::SymIntArrayRef result) {
-  if (witness()) witness()->saw_other_work();
   bool fits = has_kernels(layer.result_dtype());
   layer.for_each_tensor([&](const char*, const at::Tensor& t) { fits = fits && is_ordinary(t); });
   if (!fits || !residuals_fit(layer.epilogue, result)) return DeviceRoute::twin;

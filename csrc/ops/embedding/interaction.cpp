@@ -40,7 +40,7 @@ struct PairProducts : torch::autograd::Function<PairProducts> {
           kept.emplace_back(feature.stride(1) == 1 ? feature : feature.contiguous());
       rows.push_back({t.const_data_ptr(), dtype_of(t), t.stride(0)});
     }
-    unrecorded_kernels().interaction(
+    kernels().interaction(
         {rows.data(), count, samples, width, {out.mutable_data_ptr(), dtype_of(out), sizes[1]}},
         threads());
     keep_gradients_undefined(context);

@@ -23,7 +23,7 @@ std::vector<at::Tensor> sum_bags(at::TensorList weights, const std::vector<Looku
     bags.push_back(bags_of(weights[i], lookups[i],
                            results.emplace_back(empty_result(sizes, weights[i].scalar_type()))));
   }
-  unrecorded_kernels().sum_bags(bags.data(), bags.size(), threads());
+  kernels().sum_bags(bags.data(), bags.size(), threads());
   return results;
 }
 
@@ -86,7 +86,7 @@ struct MergedBags : torch::autograd::Function<MergedBags> {
             gradient.new_zeros(sizes).index_add(0, lookup.indices, row_gradients(lookup, gradient));
       }
     }
-    if (!bags.empty()) unrecorded_kernels().spread_bags(bags.data(), bags.size(), 1, threads());
+    if (!bags.empty()) kernels().spread_bags(bags.data(), bags.size(), 1, threads());
     return results;
   }
 };
@@ -144,7 +144,7 @@ void sgd_step(at::TensorList weights, at::TensorList gradients, at::TensorList i
       weights[i].index_copy_(0, rows, values.to(weights[i].scalar_type()));
     }
   }
-  if (plain) unrecorded_kernels().spread_bags(bags.data(), bags.size(), -rate, threads());
+  if (plain) kernels().spread_bags(bags.data(), bags.size(), -rate, threads());
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/checks.h"
+#include "ops/emitter.h"
 #include "ops/route.h"
 
 namespace intel_ext::ops {
@@ -58,7 +59,7 @@ at::Tensor dequantize(const QuantizedWeight& weight, const OptionalTensor& rows 
 at::Tensor plain_levels(const QuantizedWeight& weight);
 
 at::Tensor quantized_twin(const QuantizedLayer& layer);
-at::Tensor quantized_cpu(const QuantizedLayer& layer);
+INTEL_EXT_API at::Tensor quantized_cpu(const QuantizedLayer& layer, Emitter& emit);
 
 namespace onednn {
 // The sums of products of `bytes` less `zero`, in float32 with channels innermost. `shape` is null

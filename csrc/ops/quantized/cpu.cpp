@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "cpu/quantized.h"
 #include "cpu/table.h"
 #include "ops/bound_epilogue.h"
 #include "ops/host.h"
@@ -18,8 +19,8 @@ const T* data_of(const OptionalTensor& t) {
   return given(t) ? static_cast<const T*>(t->const_data_ptr()) : nullptr;
 }
 
-const cpu::Grid* grid_of(const OptionalTensor& t) {
-  const cpu::Grid* grid = data_of<cpu::Grid>(t);
+// In a step, since it reads the values.
+const cpu::Grid* checked(const cpu::Grid* grid) {
   TORCH_CHECK_VALUE(!grid || (std::isnormal(grid->scale) && grid->scale > 0 && 0 <= grid->zero &&
                               grid->zero <= 255 && grid->zero == std::round(grid->zero)),
                     kQuantizedLayer,
@@ -52,17 +53,20 @@ bool fits_kernels(const QuantizedLayer& q, const Layer& layer, at::SymIntArrayRe
   return fits;
 }
 
-void round_input(const cpu::Rounding& rounding) {
-  TORCH_CHECK_VALUE(launch({rounding}), kQuantizedLayer,
-                    ": the input has NaN or infinity, which a static int8 layer cannot hold");
+void round_input(const cpu::Rounding& rounding, Emitter& emit) {
+  emit.launch([rounding] {
+    checked(rounding.grid);
+    TORCH_CHECK_VALUE(kernels().round_to_bytes(rounding, threads()), kQuantizedLayer,
+                      ": the input has NaN or infinity, which a static int8 layer cannot hold");
+  });
 }
 
-at::Tensor survey_of(const QuantizedWeight& w, const cpu::IntegerWeight& weight) {
+at::Tensor survey_of(const QuantizedWeight& w, const cpu::IntegerWeight& weight, Emitter& emit) {
   const Form form = {.kind = Form::Kind::survey,
                      .dtype = at::kChar,
                      .groups = w.groups,
                      .matrix = {weight.outputs, weight.length}};
-  return prepared_weight(w.levels, form, true, [&] {
+  return emit.weight(w.levels, form, true, [&] {
     at::Tensor found = empty_bytes(sizeof(cpu::Survey) + w.shape[0] * sizeof(int32_t));
     kernels().survey(weight, static_cast<cpu::Survey*>(found.mutable_data_ptr()));
     return found;
@@ -71,16 +75,17 @@ at::Tensor survey_of(const QuantizedWeight& w, const cpu::IntegerWeight& weight)
 
 // Completes `c`, which has the input and its grid, and runs it. `sums` are oneDNN's, if defined.
 void launch_integers(const QuantizedLayer& q, cpu::IntegerConvolution c, const Tail& tail,
-                     const at::Tensor& sums) {
+                     const at::Tensor& sums, Emitter& emit) {
   const QuantizedWeight& w = q.weight;
   c.weight = {data_of<int8_t>(w.levels), w.groups, w.shape[0] / w.groups, w.length()};
   c.weight_scales = data_of<float>(w.scale);
-  c.before_grid = grid_of(q.before_grid);
-  c.out_grid = grid_of(q.out_grid);
+  c.before_grid = data_of<cpu::Grid>(q.before_grid);
+  c.out_grid = data_of<cpu::Grid>(q.out_grid);
   at::Tensor survey;
   if (!sums.defined()) {
-    survey = survey_of(w, c.weight);
+    survey = survey_of(w, c.weight, emit);
   } else {
+    emit.once();
     // oneDNN has taken off a common zero. Zeros for each row are left to us, and a last row of ones
     // has given the sum of each output's levels.
     c.sums = data_of<float>(sums);
@@ -88,22 +93,28 @@ void launch_integers(const QuantizedLayer& q, cpu::IntegerConvolution c, const T
     if (c.grid_per_row) survey.narrow(0, 1, w.shape[0]).copy_(sums.select(0, -1));
   }
   c.survey = data_of<cpu::Survey>(survey);
-  launch({c, tail});
+  emit.launch([c, tail] {
+    for (const cpu::Grid* grid : {c.grid_per_row ? nullptr : c.grid, c.before_grid, c.out_grid})
+      checked(grid);
+    kernels().integer_convolution(c, tail.folded(), threads());
+  });
 }
 
-void integer_linear(const QuantizedLayer& q, const at::Tensor& rows, const Tail& tail) {
+void integer_linear(const QuantizedLayer& q, const at::Tensor& rows, const Tail& tail,
+                    Emitter& emit) {
   const int64_t count = rows.size(0), inputs = rows.size(1);
   const bool dynamic = q.rounding == "dynamic", theirs = integer_route(true) == Route::onednn;
-  const at::Tensor grids = dynamic ? empty_result({count, 2}, at::kFloat) : *q.input_grid;
-  const cpu::Grid* grid = dynamic ? nullptr : grid_of(grids);
+  const at::Tensor grids = dynamic ? emit.result({count, 2}, at::kFloat) : *q.input_grid;
+  const cpu::Grid* grid = dynamic ? nullptr : data_of<cpu::Grid>(grids);
   at::Tensor bytes = rows;
   if (rows.scalar_type() != at::kByte) {
     // Rows a power of two apart would share the cache's sets.
     const int64_t stride = inputs + (inputs % 512 == 0 && !theirs ? 64 : 0);
-    bytes = empty_result({count + (theirs && dynamic), inputs}, {stride, 1}, at::kByte);
+    bytes = emit.result({count + (theirs && dynamic), inputs}, {stride, 1}, at::kByte);
     round_input({rows_of(rows), count, inputs, data_of<float>(q.smoothing),
                  bytes.mutable_data_ptr<uint8_t>(), stride, grid,
-                 dynamic ? static_cast<cpu::Grid*>(grids.mutable_data_ptr()) : nullptr});
+                 dynamic ? static_cast<cpu::Grid*>(grids.mutable_data_ptr()) : nullptr},
+                emit);
     if (theirs && dynamic) bytes.select(0, count).fill_(1);
   }
   cpu::IntegerConvolution c = {};
@@ -112,18 +123,21 @@ void integer_linear(const QuantizedLayer& q, const at::Tensor& rows, const Tail&
   c.width = {count, count, 1, 1, 0, 1, bytes.stride(0)};
   c.grid = data_of<cpu::Grid>(grids);
   c.grid_per_row = dynamic;
-  launch_integers(q, c, tail,
-                  theirs ? onednn::integer_sums(bytes, grid ? grid->zero : 0, q.weight, nullptr)
-                         : at::Tensor());
+  launch_integers(
+      q, c, tail,
+      theirs ? onednn::integer_sums(bytes, grid ? checked(grid)->zero : 0, q.weight, nullptr)
+             : at::Tensor(),
+      emit);
 }
 
 void integer_convolution(const QuantizedLayer& q, const ConvolutionShape& shape,
-                         const at::Tensor& out, const Tail& tail) {
-  at::Tensor bytes = to_channels_last(shape.batched ? q.input : q.input.unsqueeze(0));
+                         const at::Tensor& out, const Tail& tail, Emitter& emit) {
+  at::Tensor bytes = to_channels_last(shape.batched ? q.input : q.input.unsqueeze(0), emit);
   cpu::IntegerConvolution c = {};
-  c.grid = grid_of(q.input_grid);
+  c.grid = data_of<cpu::Grid>(q.input_grid);
   if (bytes.scalar_type() != at::kByte) {
-    const at::Tensor floats = std::exchange(bytes, empty_channels_last(bytes.sizes(), at::kByte));
+    const at::Tensor floats =
+        std::exchange(bytes, empty_channels_last(bytes.sizes(), at::kByte, emit));
     round_input({{floats.const_data_ptr(), dtype_of(floats), 0},
                  1,
                  floats.numel(),
@@ -131,7 +145,8 @@ void integer_convolution(const QuantizedLayer& q, const ConvolutionShape& shape,
                  bytes.mutable_data_ptr<uint8_t>(),
                  0,
                  c.grid,
-                 nullptr});
+                 nullptr},
+                emit);
   }
   const auto axis = [&](int64_t i, int64_t stride) -> cpu::Axis {
     if (i < 0) return {};
@@ -152,21 +167,29 @@ void integer_convolution(const QuantizedLayer& q, const ConvolutionShape& shape,
       integer_route(shape.axes == 2 && shape.leading == shape.trailing) == Route::onednn;
   launch_integers(
       q, c, tail,
-      theirs ? onednn::integer_sums(bytes, c.grid->zero, q.weight, &shape) : at::Tensor());
+      theirs ? onednn::integer_sums(bytes, checked(c.grid)->zero, q.weight, &shape) : at::Tensor(),
+      emit);
 }
 
-void weight_only_linear(const QuantizedLayer& q, const at::Tensor& rows, const Tail& tail) {
+void weight_only_linear(const QuantizedLayer& q, const at::Tensor& rows, const Tail& tail,
+                        Emitter& emit) {
   const QuantizedWeight& w = q.weight;
-  launch({cpu::WeightOnlyLinear{rows_of(rows), rows.size(0), w.shape[1], w.shape[0],
-                                data_of<uint8_t>(w.levels), given(w.zero) ? 4 : 8,
-                                data_of<uint16_t>(w.scale), data_of<uint8_t>(w.zero), w.group_size,
-                                q.rounding == "blocks"},
-          tail});
+  const cpu::WeightOnlyLinear linear = {rows_of(rows),
+                                        rows.size(0),
+                                        w.shape[1],
+                                        w.shape[0],
+                                        data_of<uint8_t>(w.levels),
+                                        given(w.zero) ? 4 : 8,
+                                        data_of<uint16_t>(w.scale),
+                                        data_of<uint8_t>(w.zero),
+                                        w.group_size,
+                                        q.rounding == "blocks"};
+  emit.launch([linear, tail] { kernels().weight_only_linear(linear, tail.folded(), threads()); });
 }
 
 }  // namespace
 
-at::Tensor quantized_cpu(const QuantizedLayer& q) {
+at::Tensor quantized_cpu(const QuantizedLayer& q, Emitter& emit) {
   check_quantization(q);
   const at::Tensor weight = stand_in_weight(q.weight.shape, at::kFloat);
   const Layer layer = {{q.input, weight, q.bias}, q.epilogue, {at::kFloat, q.float_dtype()}};
@@ -177,21 +200,23 @@ at::Tensor quantized_cpu(const QuantizedLayer& q) {
   if (q.is_linear()) {
     const at::SymDimVector shape = linear_shape(layer.operands);
     check_layer(kQuantizedLayer, of_floats, shape, shape.size() - 1);
-    if (!fits_kernels(q, layer, shape)) return quantized_twin(q);
-    at::Tensor out = empty_result(c10::asIntArrayRefUnchecked(shape), dtype);
+    if (!fits_kernels(q, layer, shape)) return emit.once(), quantized_twin(q);
+    at::Tensor out = emit.result(c10::asIntArrayRefUnchecked(shape), dtype);
     (q.weight.group_size ? weight_only_linear : integer_linear)(
-        q, as_rows(q.input), BoundEpilogue(kQuantizedLayer, layer, out, out.dim() - 1).get());
+        q, as_rows(q.input, emit),
+        BoundEpilogue(kQuantizedLayer, layer, out, out.dim() - 1, emit).get(), emit);
     return out;
   }
 
   const ConvolutionShape shape = convolution_shape(layer.operands, q.geometry);
   check_layer(kQuantizedLayer, of_floats, shape.result, shape.channel_axis());
-  if (!fits_kernels(q, layer, shape.result)) return quantized_twin(q);
+  if (!fits_kernels(q, layer, shape.result)) return emit.once(), quantized_twin(q);
   at::DimVector sizes(c10::asIntArrayRefUnchecked(shape.result));
   if (!shape.batched) sizes.insert(sizes.begin(), 1);
-  at::Tensor out = empty_channels_last(sizes, dtype);
-  integer_convolution(q, shape, out, BoundEpilogue(kQuantizedLayer, layer, out, 1).get());
-  if (!result_is_channels_last(layer.operands, q.geometry)) out = to_channels_first(out);
+  at::Tensor out = empty_channels_last(sizes, dtype, emit);
+  integer_convolution(q, shape, out, BoundEpilogue(kQuantizedLayer, layer, out, 1, emit).get(),
+                      emit);
+  if (!result_is_channels_last(layer.operands, q.geometry)) out = to_channels_first(out, emit);
   return shape.batched ? out : out.squeeze(0);
 }
 

@@ -5,36 +5,53 @@
 #include <torch/library.h>
 
 #include "ops/quantized/call.h"
+#include "ops/table.h"
 
 namespace intel_ext::ops {
 namespace {
 
 using Optional = const OptionalTensor&;
 
-template <at::Tensor (*kRun)(const QuantizedLayer&)>
-at::Tensor gather(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& scale,
-                  Optional zero, at::IntArrayRef shape, int64_t group_size,
-                  std::string_view rounding, Optional bias, Optional input_grid, Optional smoothing,
-                  Optional before_grid, Optional out_grid, at::IntArrayRef stride,
-                  at::IntArrayRef padding, at::IntArrayRef dilation, int64_t groups,
-                  bool channels_last, Optional mean, Optional variance, Optional norm_weight,
-                  Optional norm_bias, double eps, Optional before, std::string_view activation,
-                  at::ArrayRef<double> args, Optional slope, Optional after,
-                  std::string_view after_op, std::optional<at::ScalarType> out_dtype) {
+QuantizedLayer gather(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& scale,
+                      Optional zero, at::IntArrayRef shape, int64_t group_size,
+                      std::string_view rounding, Optional bias, Optional input_grid,
+                      Optional smoothing, Optional before_grid, Optional out_grid,
+                      at::IntArrayRef stride, at::IntArrayRef padding, at::IntArrayRef dilation,
+                      int64_t groups, bool channels_last, Optional mean, Optional variance,
+                      Optional norm_weight, Optional norm_bias, double eps, Optional before,
+                      std::string_view activation, at::ArrayRef<double> args, Optional slope,
+                      Optional after, std::string_view after_op,
+                      std::optional<at::ScalarType> out_dtype) {
   static constexpr int64_t kNoOutputPadding = 0;
-  return kRun({input,
-               {weight, scale, zero, shape, group_size, groups},
-               bias,
-               rounding,
-               input_grid,
-               smoothing,
-               before_grid,
-               out_grid,
-               {stride, padding, dilation, false, kNoOutputPadding, groups, channels_last},
-               {mean, variance, norm_weight, norm_bias, eps, before, activation, args, slope, after,
-                after_op},
-               out_dtype});
+  return {input,
+          {weight, scale, zero, shape, group_size, groups},
+          bias,
+          rounding,
+          input_grid,
+          smoothing,
+          before_grid,
+          out_grid,
+          {stride, padding, dilation, false, kNoOutputPadding, groups, channels_last},
+          {mean, variance, norm_weight, norm_bias, eps, before, activation, args, slope, after,
+           after_op},
+          out_dtype};
 }
+
+// The op's kernels, each with the arguments of its schema.
+template <class>
+struct QuantizedKernels;
+
+template <class... Args>
+struct QuantizedKernels<QuantizedLayer(Args...)> {
+  static at::Tensor cpu(Args... args) { return quantized_cpu(gather(args...), Emitter::at_once()); }
+  static at::Tensor twin(Args... args) { return quantized_twin(gather(args...)); }
+  static OptionalTensor row(Emitter& emit, Args... args) {
+    return quantized_cpu(gather(args...), emit);
+  }
+};
+using Quantized = QuantizedKernels<decltype(gather)>;
+
+const Row kQuantizedRow = {kQuantizedLayer, Quantized::row};
 
 at::Tensor dequantize_op(const at::Tensor& levels, const at::Tensor& scale, Optional zero,
                          at::IntArrayRef shape, int64_t group_size, int64_t groups, Optional rows) {
@@ -51,7 +68,7 @@ at::Tensor dequantize_op(const at::Tensor& levels, const at::Tensor& scale, Opti
 at::Tensor quantized_layer(const QuantizedLayer& q) {
   static const auto op = c10::Dispatcher::singleton()
                              .findSchemaOrThrow(kQuantizedLayer, "")
-                             .typed<decltype(gather<quantized_cpu>)>();
+                             .typed<decltype(Quantized::cpu)>();
   const auto& [w, g, e] = std::tie(q.weight, q.geometry, q.epilogue);
   return op.call(q.input, w.levels, w.scale, w.zero, w.shape, w.group_size, q.rounding, q.bias,
                  q.input_grid, q.smoothing, q.before_grid, q.out_grid, g.stride, g.padding,
@@ -71,9 +88,9 @@ TORCH_LIBRARY_FRAGMENT(intel_ext, m) {
         "int[] dilation=[1], int groups=1, bool channels_last=False, " INTEL_EXT_EPILOGUE_SCHEMA
         "ScalarType? out_dtype=None) -> Tensor",
         {at::Tag::pt2_compliant_tag});
-  m.impl("quantized_layer", torch::dispatch(DispatchKey::CPU, TORCH_FN(gather<quantized_cpu>)));
+  m.impl("quantized_layer", torch::dispatch(DispatchKey::CPU, TORCH_FN(Quantized::cpu)));
   m.impl("quantized_layer",
-         torch::dispatch(DispatchKey::CompositeExplicitAutograd, TORCH_FN(gather<quantized_twin>)));
+         torch::dispatch(DispatchKey::CompositeExplicitAutograd, TORCH_FN(Quantized::twin)));
   m.impl("quantized_layer",
          torch::dispatch(DispatchKey::Autograd, torch::autograd::autogradNotImplementedFallback()));
   m.def("dequantize(" INTEL_EXT_WEIGHT_SCHEMA "int groups=1, Tensor? rows=None) -> Tensor",

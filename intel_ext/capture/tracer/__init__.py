@@ -62,6 +62,7 @@ def _argument(recording: Recording, kind: Any, value: Any) -> Any:
         return kind
     node = recording.node("placeholder", "input")
     if kind is _C.NUMBER:
+        node.meta["example_value"] = value
         return Size(Computed(recording, node, Example(value)))
     if isinstance(kind, type):
         node.meta.update({"class": kind, "methods": _C.HANDED_ON[kind]})

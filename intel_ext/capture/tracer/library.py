@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from ...fusion.vocabulary import RANK_CHECKS
+from ...fusion.vocabulary import RANK_CHECKS, is_native_op
 from ...ops.quantized_call import quantized_layer
-from ..effects import Effects, is_native_op, is_python_op
+from ..effects import Effects, is_python_op
 from . import attributes, stock, values
 from .decline import Decline
 from .objects import InstanceStandIn, StandIn, fields, real_of

@@ -26,8 +26,8 @@ from torch import nn
 from torch.fx import Graph, Node
 
 from ... import _C
-from ...fusion.vocabulary import Kind, check, describe
-from ..effects import Effects, effects_of, is_native_op
+from ...fusion.vocabulary import Kind, check, describe, is_native_op
+from ..effects import Effects, effects_of
 from ..guards import Guard
 from .decline import Decline
 from .examples import MISSING, Example, Examples

@@ -1,0 +1,47 @@
+// The ops that a program can run on our kernels without the dispatcher. Each op's file lists its
+// own rows.
+#pragma once
+
+#include <ATen/core/boxing/impl/make_boxed_from_unboxed_functor.h>
+#include <ATen/core/stack.h>
+
+#include "ops/emitter.h"
+
+namespace intel_ext::ops {
+
+using torch::jit::Stack;
+
+// Puts the results in place of the operands, which are plain CPU tensors that need no gradient. Or
+// returns false, and the op's twin runs: the stock op, or the ops that it stands for.
+using Emit = std::function<bool(Emitter&, Stack&)>;
+
+// Of a function that takes an emitter and then the op's arguments, and returns an optional result.
+template <class Result, class... Args>
+Emit unboxed(std::optional<Result> (*function)(Emitter&, Args...)) {
+  return [function](Emitter& emit, Stack& stack) {
+    TORCH_INTERNAL_ASSERT(stack.size() == sizeof...(Args));
+    std::optional<Result> result = [&]<size_t... I>(std::index_sequence<I...>) {
+      return function(emit,
+                      c10::impl::ivalue_to_arg<typename c10::impl::decay_if_not_tensor<Args>::type,
+                                               false>::call(stack[I])...);
+    }(std::index_sequence_for<Args...>());
+    if (!result) return false;
+    stack.clear();
+    stack.emplace_back(*std::move(result));
+    return true;
+  };
+}
+
+// A constant of this type adds a row. `name` has its overload, as in "aten::mean.dim".
+struct Row {
+  Row(const char* name, Emit emit);
+
+  template <class Result, class... Args>
+  Row(const char* name, std::optional<Result> (*function)(Emitter&, Args...))
+      : Row(name, unboxed(function)) {}
+};
+
+// Empty if there is no such row.
+INTEL_EXT_API Emit find_row(const std::string& name);
+
+}  // namespace intel_ext::ops

@@ -1,0 +1,109 @@
+#include "program/match.h"
+
+#include "program/lifetimes.h"
+
+namespace intel_ext::program {
+
+bool is_named(const Node& node, std::initializer_list<std::string_view> names) {
+  const std::string_view own = node.op.name;
+  return std::ranges::count(names, own) || std::ranges::count(names, own.substr(0, own.find('.')));
+}
+
+void Editor::index() {
+  maker.assign(graph.literals.size(), -1);
+  reads.assign(graph.literals.size(), 0);
+  is_taken.assign(graph.nodes.size(), false);
+  for (int32_t i = 0; i < std::ssize(graph.nodes); ++i) {
+    const Node& node = graph.nodes[i];
+    if (node.replaces) std::fill_n(is_taken.begin() + i, 1 + node.replaces, true);
+    for (const Register r : node.results) maker[r] = i;
+    for (const Register r : node.operands) ++reads[r];
+  }
+  for (const Register r : graph.outputs) ++reads[r];
+}
+
+std::optional<double> Editor::number(Register r) const {
+  const IValue* value = literal(r);
+  if (value && (value->isInt() || value->isDouble())) return value->toScalar().toDouble();
+  if (!value || !value->isTensor()) return {};
+  const at::Tensor& t = value->toTensor();
+  const bool is_number = t.defined() && t.is_cpu() && t.dim() == 0 && !t.requires_grad() &&
+                         (t.scalar_type() == at::kDouble || t.scalar_type() == at::kLong);
+  return is_number ? std::optional(t.item<double>()) : std::nullopt;
+}
+
+bool Editor::is_int(Register r, std::initializer_list<int64_t> choices) const {
+  return literal(r) && literal(r)->isInt() && std::ranges::count(choices, literal(r)->toInt());
+}
+
+std::set<Register> Editor::origins(Register r) const {
+  std::set<Register> found = {r};
+  for (Registers pending = {r}; !pending.empty();) {
+    const Register next = pending.back();
+    pending.pop_back();
+    if (next >= std::ssize(maker) || maker[next] < 0) continue;
+    for (const Register source : shared_operands(graph.nodes[maker[next]])) {
+      if (found.insert(source).second) pending.push_back(source);
+    }
+  }
+  return found;
+}
+
+bool Editor::may_be_written(Register r, int32_t first, int32_t last) const {
+  for (int32_t i = first + 1; i < last; ++i) {
+    if (graph.nodes[i].op.kind != Kind::write) continue;
+    const std::set<Register> written = origins(graph.nodes[i].operands[0]);
+    if (std::ranges::any_of(origins(r), [&](Register o) { return written.contains(o); }))
+      return true;
+  }
+  return false;
+}
+
+void Editor::replace(std::vector<int32_t> members, Node node) {
+  std::ranges::sort(members);
+  node.replaces = members.size();
+  std::vector<Node> gathered = {std::move(node)};
+  for (const int32_t member : members) gathered.push_back(std::move(graph.nodes[member]));
+  for (auto member = members.rbegin(); member != members.rend(); ++member)
+    graph.nodes.erase(graph.nodes.begin() + *member);
+  graph.nodes.insert(graph.nodes.begin() + (members.back() + 1 - members.size()),
+                     std::move_iterator(gathered.begin()), std::move_iterator(gathered.end()));
+  index();
+}
+
+void Editor::insert(int32_t place, Node node) {
+  graph.nodes.insert(graph.nodes.begin() + place, std::move(node));
+  index();
+}
+
+const Registers* Match::take(Register r, std::initializer_list<std::string_view> names) {
+  const int32_t maker = editor.maker[r];
+  if (maker < 0 || editor.is_taken[maker] || !is_named(editor.graph.nodes[maker], names))
+    return nullptr;
+  if (!std::ranges::count(members_, maker)) members_.push_back(maker);
+  return &editor.graph.nodes[maker].operands;
+}
+
+bool Match::replace(const std::string& name, Registers operands, ops::Emit emit) {
+  const std::vector<Node>& nodes = editor.graph.nodes;
+  for (const int32_t member : c10::ArrayRef(members_).slice(1)) {
+    for (const Register r : nodes[member].results) {
+      int64_t reads = 0;
+      for (const int32_t reader : members_) reads += std::ranges::count(nodes[reader].operands, r);
+      if (reads != editor.reads[r] || std::ranges::count(operands, r)) return false;
+    }
+  }
+  for (const int32_t member : members_) {
+    const auto is_written = [&](Register r) {
+      return editor.may_be_written(r, member, members_[0]);
+    };
+    if (std::ranges::any_of(nodes[member].operands, is_written)) return false;
+  }
+  Op op = {name, Kind::compute, emit ? std::move(emit) : ops::find_row(name)};
+  TORCH_INTERNAL_ASSERT(op.emit, "no row for ", name);
+  op.is_override = last().op.is_override;
+  editor.replace(members_, {std::move(op), std::move(operands), last().results});
+  return true;
+}
+
+}  // namespace intel_ext::program

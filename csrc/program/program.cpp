@@ -1,0 +1,363 @@
+#include "program/program.h"
+
+#include <ATen/Context.h>
+#include <ATen/Parallel.h>
+#include <ATen/autocast_mode.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <c10/core/InferenceMode.h>
+#include <torch/csrc/autograd/forward_grad.h>
+
+#include "cpu/runtime.h"
+#include "ops/as_written.h"
+#include "ops/host.h"
+#include "ops/route.h"
+#include "overrides/overrides.h"
+
+namespace intel_ext::program {
+namespace {
+
+// A node with larger results than this spends no time on anything but its kernels.
+constexpr int64_t kLargestPlace = 16 << 20;
+// A smaller workspace stays with its frame. Others are the pool's between calls, so that programs
+// that run in turn share theirs.
+constexpr int64_t kLargestKeptWorkspace = 64 << 10;
+constexpr size_t kMostIdleFrames = 8;
+// A call that fails midway is made twice, so a program that keeps failing is seldom tried.
+constexpr int kMostFailuresInARow = 3;
+constexpr int kCallsToSitOut = 64;
+
+// What ops' choices depend on besides their operands.
+std::array<int64_t, 9> circumstances() {
+  const bool autocast = at::autocast::is_autocast_enabled(at::kCPU);
+  return {reinterpret_cast<int64_t>(&ops::kernels()),
+          ops::route_changes().load(),
+          autocast ? static_cast<int64_t>(at::autocast::get_autocast_dtype(at::kCPU)) : -1,
+          ops::autocast_is_turned_off(at::kCPU),
+          overrides::is_live(overrides::kStockOps),
+          c10::InferenceMode::is_enabled(),
+          at::get_num_threads(),
+          at::globalContext().userEnabledMkldnn(),
+          at::globalContext().userEnabledFlashSDP()};
+}
+
+bool needs_gradient(const IValue& value) {
+  if (value.isTensor()) return value.toTensor().requires_grad();
+  return value.isList() && std::ranges::any_of(value.toListRef(), needs_gradient);
+}
+
+}  // namespace
+
+// What one call at a time works with, and leaves for the next.
+struct Program::Frame {
+  struct Binding {
+    ops::Steps steps;
+    uint64_t made_in = 0;  // the call, or 0 if the node must be bound again
+  };
+  struct Slot {
+    IValue value;
+    bool lasts = false;  // it holds nothing outside the workspace, so it stays between calls
+  };
+
+  explicit Frame(const Graph& graph)
+      : bindings(graph.nodes.size()),
+        wanted(graph.nodes.size()),
+        slots(graph.literals.size()),
+        stamps(graph.literals.size()),
+        changed_in(graph.literals.size()) {}
+
+  void unbind() {
+    for (Binding& binding : bindings) binding.made_in = 0;
+  }
+
+  std::shared_ptr<const MemoryPlan> plan;
+  char* workspace = nullptr;
+  c10::DataPtr kept_workspace;
+  decltype(circumstances()) bound_under = {};
+  uint64_t calls = 0;
+  bool has_outgrown_plan = false;
+  std::vector<Binding> bindings;  // by node, as is the next
+  std::vector<int64_t> wanted;
+  std::vector<Slot> slots;  // by register, as are the rest
+  std::vector<Stamp> stamps;
+  std::vector<uint64_t> changed_in;
+  Stack stack;
+};
+
+class Program::Call {
+ public:
+  Call(Program& program, Frame& frame, c10::ArrayRef<IValue> inputs, bool is_observed)
+      : program_(program),
+        graph_(program.graph_),
+        frame_(frame),
+        inputs_(inputs),
+        is_observed_(is_observed),
+        overrides_are_live_(overrides::is_live(overrides::kStockOps)) {
+    ++frame.calls;
+    if (const auto now = circumstances(); std::exchange(frame.bound_under, now) != now)
+      frame.unbind();
+  }
+
+  bool takes_inputs() {
+    const auto take = [&](Register r) { return stamp(r); };
+    return std::ranges::all_of(graph_.inputs, take) &&
+           std::ranges::all_of(program_.constants_, take);
+  }
+
+  std::optional<Stack> run(c10::function_ref<void()> between_nodes) {
+    for (size_t i = 0, next = 0; i < graph_.nodes.size(); ++i) {
+      if (i == next) {
+        Outcome outcome = Outcome::given_up;
+        try {
+          outcome = repeat(i) ? Outcome::done : bind(i);
+        } catch (const std::exception&) {  // the host will meet it again
+        }
+        if (outcome == Outcome::given_up) {
+          counts().failed.fetch_add(1, std::memory_order_relaxed);
+          if (++program_.failures_in_a_row_ > kMostFailuresInARow)
+            program_.calls_to_sit_out_ = kCallsToSitOut;
+          return {};
+        }
+        next += 1 + (outcome == Outcome::done ? graph_.nodes[i].replaces : 0);
+        if (graph_.nodes[i].op.kind < Kind::view) between_nodes();
+      }
+      for (const Register r : program_.lifetimes_.ended[i]) release(r);
+    }
+    program_.failures_in_a_row_.store(0, std::memory_order_relaxed);
+    frame_.stack.clear();
+    Stack outputs;
+    outputs.reserve(graph_.outputs.size());
+    for (const Register r : graph_.outputs) outputs.push_back(value_of(r));
+    for (const Register r : graph_.outputs) release(r);
+    counts().calls.fetch_add(1, std::memory_order_relaxed);
+    counts().bound.fetch_add(bound_, std::memory_order_relaxed);
+    counts().repeated.fetch_add(repeated_, std::memory_order_relaxed);
+    return outputs;
+  }
+
+ private:
+  enum class Outcome { done, left_to_originals, given_up };
+
+  const IValue& value_of(Register r) const {
+    if (const int32_t input = program_.input_of_[r]; input >= 0) return inputs_[input];
+    return graph_.literals[r] ? *graph_.literals[r] : frame_.slots[r].value;
+  }
+
+  bool stamp(Register r) {
+    const Stamp::Change change = frame_.stamps[r].update(value_of(r));
+    if (change != Stamp::Change::none) frame_.changed_in[r] = frame_.calls;
+    return change != Stamp::Change::unfit;
+  }
+
+  void release(Register r) {
+    if (!frame_.slots[r].lasts) frame_.slots[r].value = IValue();
+  }
+
+  bool lies_in_workspace(const IValue& value) const {
+    if (value.isList()) {
+      return std::ranges::all_of(value.toListRef(),
+                                 [&](const IValue& item) { return lies_in_workspace(item); });
+    }
+    if (!value.isTensor()) return true;
+    const auto offset = reinterpret_cast<uintptr_t>(value.toTensor().storage().data()) -
+                        reinterpret_cast<uintptr_t>(frame_.workspace);
+    return frame_.plan && offset < static_cast<uintptr_t>(frame_.plan->total);
+  }
+
+  bool repeat(size_t i) {
+    const Frame::Binding& binding = frame_.bindings[i];
+    if (binding.made_in == 0) return false;
+    for (const Register r : program_.varying_[i]) {
+      if (frame_.changed_in[r] > binding.made_in) return false;
+    }
+    if (binding.steps.calls.empty()) return true;
+    ++repeated_;
+    return binding.steps.repeat();
+  }
+
+  Stack& operands_of(const Node& node) {
+    frame_.stack.clear();
+    for (const Register r : node.operands) frame_.stack.push_back(value_of(r));
+    return frame_.stack;
+  }
+
+  // Nothing if the row declines, and otherwise whether its steps may be repeated.
+  std::optional<bool> emit(size_t i, bool escapes) {
+    const Node& node = graph_.nodes[i];
+    if (!node.op.emit || (node.op.is_override && !overrides_are_live_)) return {};
+    const MemoryPlan* plan = frame_.plan.get();
+    const int64_t room = plan ? plan->bytes[i] : 0;
+    ops::Emitter emitter(&frame_.bindings[i].steps,
+                         {room ? frame_.workspace + plan->offsets[i] : nullptr, size_t(room)},
+                         program_.in_script_);
+    Stack& stack = operands_of(node);
+    {
+      std::optional<at::RecordFunction> event;
+      if (is_observed_ && node.op.kind != Kind::size) {
+        event.emplace(at::RecordScope::FUNCTION);
+        if (event->isActive())
+          event->before(node.op.name.substr(0, node.op.name.find('.')), &stack);
+      }
+      const at::AutoDispatchBelowADInplaceOrView results_are_no_views;
+      if (!node.op.emit(emitter, stack)) return {};
+    }
+    const int64_t wanted = emitter.wanted_bytes();
+    bound_ += wanted > 0;
+    if (wanted > room && wanted <= kLargestPlace && !escapes) {
+      frame_.wanted[i] = wanted;
+      frame_.has_outgrown_plan = true;
+    }
+    return emitter.can_repeat();
+  }
+
+  Outcome bind(size_t i) {
+    const Node& node = graph_.nodes[i];
+    Frame::Binding& binding = frame_.bindings[i];
+    binding.made_in = 0;
+    binding.steps.calls.clear();
+    binding.steps.weights.clear();
+    const bool escapes = program_.lifetimes_.last_reader[i] == Lifetimes::kEscapes;
+
+    std::optional<bool> can_repeat = emit(i, escapes);
+    if (!can_repeat) {
+      if (node.replaces) return Outcome::left_to_originals;
+      if (!node.op.twin) return Outcome::given_up;
+      node.op.twin(operands_of(node));
+      binding.steps.calls.clear();
+      can_repeat = node.op.kind >= Kind::view;  // a view that lasts is no copy
+    }
+    TORCH_INTERNAL_ASSERT(frame_.stack.size() == node.results.size());
+    for (size_t k = 0; k < node.results.size(); ++k) {
+      Frame::Slot& slot = frame_.slots[node.results[k]];
+      slot.value = std::move(frame_.stack[k]);
+      if (!stamp(node.results[k])) return Outcome::given_up;
+      // A caller may change a list that it gets.
+      slot.lasts = lies_in_workspace(slot.value) && !(escapes && slot.value.isList());
+      *can_repeat &= slot.lasts;
+    }
+    // Their results' registers have just been written to.
+    for (int32_t k = 1; k <= node.replaces; ++k) frame_.bindings[i + k].made_in = 0;
+    if (*can_repeat) binding.made_in = frame_.calls;
+    return Outcome::done;
+  }
+
+  Program& program_;
+  const Graph& graph_;
+  Frame& frame_;
+  const c10::ArrayRef<IValue> inputs_;
+  const bool is_observed_;
+  const bool overrides_are_live_;
+  int64_t bound_ = 0, repeated_ = 0;
+};
+
+Counts& counts() {
+  static Counts all;
+  return all;
+}
+
+Program::Program(Graph graph, bool in_script)
+    : graph_(std::move(graph)),
+      in_script_(in_script),
+      lifetimes_(graph_),
+      input_of_(graph_.literals.size(), -1) {
+  for (size_t i = 0; i < graph_.inputs.size(); ++i) input_of_[graph_.inputs[i]] = i;
+  const auto varies = [&](Register r) {
+    return !graph_.literals[r] || holds_tensor(*graph_.literals[r]);
+  };
+  for (Register r = 0; r < std::ssize(graph_.literals); ++r) {
+    if (graph_.literals[r] && varies(r)) constants_.push_back(r);
+  }
+  for (const Node& node : graph_.nodes)
+    std::ranges::copy_if(node.operands, std::back_inserter(varying_.emplace_back()), varies);
+}
+
+Program::~Program() = default;
+
+// A trace, a mode and a transform each add a dispatch key.
+bool Program::may_run() {
+  const c10::DispatchKeySet keys = c10::impl::tls_local_dispatch_key_set().included_;
+  return (keys | c10::default_included_set) == c10::default_included_set &&
+         !torch::autograd::ForwardADLevel::try_get_by_idx(0);
+}
+
+// Steps hold addresses, so the frame to have is one that last had this very workspace.
+std::unique_ptr<Program::Frame> Program::borrow_frame(c10::DataPtr& workspace) {
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock) return std::make_unique<Frame>(graph_);
+  const int64_t bytes = plan_ ? plan_->total : 0;
+  const bool is_kept = bytes <= kLargestKeptWorkspace || cpu::kSanitized;
+  if (!is_kept) workspace = result_allocator().allocate(bytes);
+
+  const auto fits = [&](const auto& frame) {
+    return frame->plan == plan_ && (is_kept || frame->workspace == workspace.get());
+  };
+  auto found = std::ranges::find_if(idle_frames_, fits);
+  const bool is_bound = found != idle_frames_.end();
+  if (!is_bound) {
+    found = std::ranges::find_if(idle_frames_, [&](const auto& f) { return f->plan != plan_; });
+    if (found == idle_frames_.end() && idle_frames_.size() == kMostIdleFrames)
+      found = idle_frames_.begin();
+  }
+  std::unique_ptr<Frame> frame;
+  if (found == idle_frames_.end()) {
+    frame = std::make_unique<Frame>(graph_);
+  } else {
+    frame = std::move(*found);
+    idle_frames_.erase(found);
+  }
+  if (is_bound) return frame;
+  frame->unbind();
+  frame->plan = plan_;
+  frame->kept_workspace = is_kept && bytes ? result_allocator().allocate(bytes) : c10::DataPtr();
+  frame->workspace = static_cast<char*>(is_kept ? frame->kept_workspace.get() : workspace.get());
+  return frame;
+}
+
+// A place that is outgrown gets a quarter more than is wanted, so that plans stay few as a sequence
+// grows.
+void Program::return_frame(std::unique_ptr<Frame> frame) {
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock) return;
+  if (std::exchange(frame->has_outgrown_plan, false)) {
+    std::vector<int64_t> bytes = plan_ ? plan_->bytes : frame->wanted;
+    for (size_t i = 0; i < bytes.size(); ++i) {
+      const int64_t wanted = frame->wanted[i];
+      const int64_t headroom = bytes[i] ? wanted / 4 / cpu::kCacheLine * cpu::kCacheLine : 0;
+      if (wanted > bytes[i]) bytes[i] = wanted + headroom;
+    }
+    if (!plan_ || bytes != plan_->bytes)
+      plan_ = std::make_shared<MemoryPlan>(lifetimes_, std::move(bytes));
+  }
+  if (idle_frames_.size() == kMostIdleFrames) idle_frames_.erase(idle_frames_.begin());
+  idle_frames_.push_back(std::move(frame));
+}
+
+std::optional<Stack> Program::run(c10::ArrayRef<IValue> inputs,
+                                  c10::function_ref<void()> between_nodes) {
+  TORCH_CHECK(inputs.size() == graph_.inputs.size(), "intel_ext: expected ", graph_.inputs.size(),
+              " inputs for a program, but got ", inputs.size());
+  if (!may_run()) return {};
+  if (c10::GradMode::is_enabled() && (std::ranges::any_of(inputs, needs_gradient) ||
+                                      std::ranges::any_of(constants_, [&](Register r) {
+                                        return needs_gradient(*graph_.literals[r]);
+                                      }))) {
+    return {};
+  }
+  if (calls_to_sit_out_.load(std::memory_order_relaxed) > 0) {
+    --calls_to_sit_out_;
+    return {};
+  }
+
+  // A profiler is to see each op, and may keep its operands.
+  const bool is_observed = at::hasCallbacks();
+  c10::DataPtr workspace;
+  std::unique_ptr<Frame> frame =
+      is_observed ? std::make_unique<Frame>(graph_) : borrow_frame(workspace);
+  Call call(*this, *frame, inputs, is_observed);
+  std::optional<Stack> outputs;
+  // A frame that stops midway still holds results, and is dropped.
+  if (call.takes_inputs() && !(outputs = call.run(between_nodes))) return {};
+  if (!is_observed) return_frame(std::move(frame));
+  return outputs;
+}
+
+}  // namespace intel_ext::program

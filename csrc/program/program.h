@@ -1,0 +1,65 @@
+// Runs a graph without Python, the dispatcher, checks or allocations, for inputs of any shape.
+//
+// A node is *bound* by running its op with an emitter, which gives its results their place in the
+// workspace and keeps its steps. While its operands' stamps stay the same, later calls only repeat
+// those steps. So a new shape binds anew just the nodes that it reaches.
+//
+// A program changes nothing outside itself, and so may decline at any point: for a gradient, a
+// tensor that is not plain, a failed check or an error. Its host, Python or TorchScript, then makes
+// the same calls one by one, and any error comes from there, with the user's line.
+#pragma once
+
+#include <mutex>
+
+#include "program/lifetimes.h"
+#include "program/stamp.h"
+#include "runtime/memory.h"
+
+namespace intel_ext::program {
+
+// Over the whole process, for tests.
+struct Counts {
+  std::atomic<int64_t> calls;     // that were not declined
+  std::atomic<int64_t> failed;    // calls that were left to the host midway
+  std::atomic<int64_t> bound;     // nodes on our kernels
+  std::atomic<int64_t> repeated;  // likewise
+};
+INTEL_EXT_API Counts& counts();
+
+class INTEL_EXT_API Program {
+ public:
+  Program(Graph graph, bool in_script);
+  ~Program();
+
+  // Whether nothing on this thread needs to see ops one by one.
+  static bool may_run();
+
+  // Nothing if it declines. Safe from several threads. `between_nodes` may throw.
+  std::optional<Stack> run(
+      c10::ArrayRef<IValue> inputs, c10::function_ref<void()> between_nodes = [] {});
+
+  const Graph& graph() const { return graph_; }
+
+ private:
+  struct Frame;
+  class Call;
+
+  std::unique_ptr<Frame> borrow_frame(c10::DataPtr& workspace);
+  void return_frame(std::unique_ptr<Frame> frame);
+
+  const Graph graph_;
+  const bool in_script_;
+  const Lifetimes lifetimes_;
+  Registers constants_;             // the literals that hold tensors
+  std::vector<int32_t> input_of_;   // of each register, or -1
+  std::vector<Registers> varying_;  // of each node: its operands but the other literals
+  std::atomic<int> failures_in_a_row_ = 0, calls_to_sit_out_ = 0;
+  PoolLease lease_;
+
+  // Never waited for, since a fork may have left it locked.
+  std::mutex mutex_;
+  std::shared_ptr<const MemoryPlan> plan_;
+  std::vector<std::unique_ptr<Frame>> idle_frames_;  // the latest last
+};
+
+}  // namespace intel_ext::program

@@ -1,0 +1,10 @@
+// Finds what several nodes compute together, for the tracer's graphs and TorchScript's alike.
+#pragma once
+
+#include "program/graph.h"
+
+namespace intel_ext::program {
+
+void rewrite(Graph& graph);
+
+}  // namespace intel_ext::program
