@@ -4,13 +4,15 @@ That entry branches on the cache's length, and repeats the cache for the heads t
 model keeps its setting, since some models' code asks whether it is "sdpa".
 """
 
+from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.integrations import sdpa_attention
 
-from ..capture.tracer.library import RECORDED, UNWRAPPERS
+from ..capture.tracer.interfaces import Unwrapper
 from ..program.overloads import calculate, call
 from ..program.values import Builder, require
 
@@ -66,7 +68,10 @@ def _if_usual(stock: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
     return (_attention, args) if len(args) <= 5 else None
 
 
-RECORDED[_attend] = 4
-# Not the interface's present entry, nor a patch of the module: those may be the user's own.
-if (_stock := sdpa_attention.sdpa_attention_forward).__globals__ is vars(sdpa_attention):
-    UNWRAPPERS[_stock.__code__] = _if_usual
+RECORDED: dict[Callable[..., Any], int | None] = {_attend: 4}
+
+
+def unwrappers() -> dict[CodeType, Unwrapper]:
+    # Not the interface's present entry, nor a patch of the module: those may be the user's own.
+    stock = sdpa_attention.sdpa_attention_forward
+    return {stock.__code__: _if_usual} if stock.__globals__ is vars(sdpa_attention) else {}

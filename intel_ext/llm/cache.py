@@ -4,17 +4,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
+from transformers.cache_utils import Cache, DynamicLayer
 
 from .. import _C
-from ..optimize import OUR_HOOKS
-from . import attention, hub_kernels  # noqa: F401  (a pickled model names only this module)
+from ..capture import runner
+from ..optimize import OUR_HOOK
+from .interfaces import Transformers
 
 # Room for this many more tokens, or half as many again, makes copying rare and wastes little.
 _LEAST_SPARE = 64
-
-# A traced block passes the cache on, and calls this on it.
-_C.HANDED_ON[DynamicCache] = frozenset({"update"})
 
 
 def _with_spare(held: Tensor, added: Tensor) -> Tensor:
@@ -119,9 +117,21 @@ class GrowingLayer(DynamicLayer):  # type: ignore[misc]
         return self.__dict__
 
 
+def _hand_interfaces_over(model: nn.Module) -> None:
+    for module in model.modules():
+        # A plain layer has no use for them, and its pickle should not need transformers.
+        if module._modules or not type(module).__module__.startswith(("torch.", "intel_ext.")):
+            runner.hand_over(module, Transformers)
+
+
 def _use_growing_layers(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
     """A forward pre-hook. Pickled models name it."""
-    if torch.compiler.is_compiling() or torch._C._is_tracing() or not _C.overrides_are_live():
+    if torch.compiler.is_compiling():
+        return
+    # An older pickle has only this hook, and so has a model that was at level "O0" in between.
+    if (found := runner.runner_of(model)) and found.interfaces is not Transformers:
+        _hand_interfaces_over(model)
+    if torch._C._is_tracing() or not _C.overrides_are_live():
         return
     for argument in (*args, *kwargs.values()):
         cache = getattr(argument, "self_attention_cache", argument)
@@ -136,6 +146,7 @@ def _use_growing_layers(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> 
 
 
 def install(model: nn.Module) -> None:
+    _hand_interfaces_over(model)
     # A wrapper, such as PEFT's, has the model inside it generate.
     for module in model.modules():
         generates = module is model or hasattr(type(module), "prepare_inputs_for_generation")
@@ -143,4 +154,4 @@ def install(model: nn.Module) -> None:
             module.register_forward_pre_hook(_use_growing_layers, with_kwargs=True)
 
 
-OUR_HOOKS.append(_use_growing_layers)
+setattr(_use_growing_layers, OUR_HOOK, _use_growing_layers)

@@ -6,13 +6,15 @@ transformers makes them otherwise, attention blocks are merely not traced.
 """
 
 import inspect
+from functools import partial
+from types import CodeType
 from typing import Any
 
 from torch import nn
 from transformers import integrations
 
 from ..capture.tracer.decline import Decline
-from ..capture.tracer.library import UNWRAPPERS
+from ..capture.tracer.interfaces import Unwrapper
 from ..capture.tracer.objects import real_of
 
 
@@ -20,17 +22,17 @@ def _plain_function(forward: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     return inspect.getclosurevars(forward).nonlocals["func"], args[1:]
 
 
-def _plain_forward(forward: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+def _plain_forward(plain: CodeType, forward: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     # These reads leave guards, so a later swap takes effect.
     for wrapper in args[0]._kernel_funcs.values():
-        if UNWRAPPERS.get(real_of(wrapper.forward).__code__) is not _plain_function:
+        if real_of(wrapper.forward).__code__ != plain:
             raise Decline("uses a kernel from the hub")
     return forward.__wrapped__, args
 
 
-def _register() -> None:
+def unwrappers() -> dict[CodeType, Unwrapper]:
     if not hasattr(integrations, "use_kernelized_func"):
-        return
+        return {}
 
     def function() -> None: ...
 
@@ -38,11 +40,8 @@ def _register() -> None:
         def forward(self) -> None: ...
 
     wrapper = integrations.use_kernel_forward_from_hub("probe")(function)
-    if isinstance(wrapper, nn.Module):
-        UNWRAPPERS[type(wrapper).forward.__code__] = _plain_function
-        UNWRAPPERS[integrations.use_kernelized_func(wrapper)(Block).forward.__code__] = (
-            _plain_forward
-        )
-
-
-_register()
+    if not isinstance(wrapper, nn.Module):
+        return {}
+    plain = type(wrapper).forward.__code__
+    block = integrations.use_kernelized_func(wrapper)(Block)
+    return {plain: _plain_function, block.forward.__code__: partial(_plain_forward, plain)}

@@ -24,8 +24,9 @@ Model = TypeVar("Model", bound=nn.Module)
 Opt = TypeVar("Opt", bound=Optimizer)
 Level = Literal["O0", "O1"]
 
-# Forward pre-hooks that `restore` removes.
-OUR_HOOKS: list[object] = []
+# `restore` removes a forward pre-hook that is its own attribute of this name. A user's wrapper may
+# have copied the attribute, and stays.
+OUR_HOOK = "_intel_ext_hook"
 
 
 @overload
@@ -187,7 +188,7 @@ def restore(model: Model) -> Model:
     check_model("restore", model)
     for module in model.modules():
         for key, hook in list(module._forward_pre_hooks.items()):
-            if any(hook is ours for ours in OUR_HOOKS):
+            if getattr(hook, OUR_HOOK, None) is hook:
                 del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
     _remove_runners(model)
     return model
@@ -258,6 +259,8 @@ def apply_options(model: nn.Module, options: Options | None, sample_input: Any =
     if options.weights_prepack:
         move_out_of_files(model, options.dtype)
     _install(model, options, {})
+    for module, found in earlier:
+        runner.hand_over(module, found.interfaces)
     for script in torchscript.outermost(model):
         torchscript.fuse(script, options)
     if sample_input is None:
@@ -267,5 +270,5 @@ def apply_options(model: nn.Module, options: Options | None, sample_input: Any =
     except Exception as error:
         _remove_runners(model)
         for module, found in earlier:
-            runner.install(module, found.options)
+            runner.install(module, found.options, found.interfaces)
         raise ValueError(f"optimize: the model failed on sample_input: {error}") from error

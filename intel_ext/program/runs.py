@@ -16,7 +16,7 @@ from .values import Builder, NeedsPython, Type, Value, require
 # A program of one op costs more than that op's own call.
 _LEAST_WORK = 2
 
-_EXAMPLE_TYPES = {
+_EXAMPLE_TYPES: dict[type, Type] = {
     **dict.fromkeys((int, torch.SymInt), Type.INT),
     **dict.fromkeys((float, torch.SymFloat), Type.FLOAT),
     **dict.fromkeys((bool, torch.SymBool), Type.BOOL),

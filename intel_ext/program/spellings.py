@@ -205,7 +205,7 @@ def _to(builder: Builder, tensor: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 for _name in ("float", "double", "half", "bfloat16", "long", "int", "bool"):
-    _SPELLINGS[_name] = lambda b, tensor, *, dtype=getattr(torch, _name): _to(b, tensor, dtype)
+    _SPELLINGS[_name] = functools.partial(_to, dtype=getattr(torch, _name))
 
 
 @_spells("split", torch.split)

@@ -72,7 +72,7 @@ class Builder:
         """`op` may be the name of one of torch's, with its overload."""
         registers = [self.register(operand) for operand in operands]
         found = self.native.describe(op, registers) if isinstance(op, str) else op
-        results = found and self.native.add(found, registers, len(types))
+        results = None if found is None else self.native.add(found, registers, len(types))
         if results is None:
             raise NeedsPython
         return list(map(Value, results, types))

@@ -1,6 +1,7 @@
 """`llm.optimize`: transformers' own `generate` gives the text that it gave before."""
 
 import copy
+import functools
 import pickle
 
 import pytest
@@ -11,6 +12,7 @@ from reference import assert_close
 
 import intel_ext
 from intel_ext import llm
+from intel_ext.capture.runner import Runner
 from intel_ext.llm.cache import GrowingLayer
 from intel_ext.quantization import Dynamic, Static, WeightOnly
 
@@ -161,6 +163,52 @@ def test_whole_decoder_layers_are_traced(kind):
     report = intel_ext.explain(fast, PROMPTS[:1, :1], cache=generate(fast, PROMPTS[:1], 2).cache)
     assert not [block for block in report.untraced if block.name.count(".") > 1]
     assert sum("add" in group.steps for group in report.fused) == 4
+
+
+def traced_layers(model):
+    """How many decoder layers are traced whole, in a step that passes the root's hook by."""
+    cache = generate(build("llama"), PROMPTS[:1], 2).cache
+    report = intel_ext.explain(model.model, PROMPTS[:1, :1], cache=cache)
+    return 2 - sum(block.name in ("layers.0", "layers.1") for block in report.untraced)
+
+
+@pytest.mark.parametrize(
+    "remake",
+    [
+        copy.deepcopy,
+        lambda model: pickle.loads(pickle.dumps(model)),
+        intel_ext.optimize,
+        lambda model: intel_ext.quantize(model, Dynamic()),
+    ],
+    ids=["copy", "pickle", "optimize", "quantize"],
+)
+def test_what_is_made_of_the_model_is_traced_as_it_is(remake):
+    assert traced_layers(remake(llm.optimize(build("llama")))) == 2
+
+
+def test_a_pickle_that_names_only_the_hook_is_traced_whole_too(monkeypatch):
+    fast = llm.optimize(build("llama"))
+    with monkeypatch.context() as older:
+        older.setattr(Runner, "__reduce__", lambda self: (Runner, (self.options, self._module())))
+        loaded = pickle.loads(pickle.dumps(fast))
+    assert_same_text(generate(loaded), generate(fast))
+    assert traced_layers(loaded) == 2
+
+
+def test_other_models_are_traced_as_if_it_had_never_been_called():
+    model = build("llama")
+    fast, other = llm.optimize(model), intel_ext.optimize(model)
+    assert (traced_layers(fast), traced_layers(other)) == (2, 0)
+    assert_same_text(generate(other), generate(model))
+    assert b"intel_ext.llm" not in pickle.dumps((other, fast.lm_head))
+
+
+def test_restore_leaves_a_users_wrapper_of_our_hook():
+    fast = llm.optimize(build("llama"))
+    (ours,) = fast._forward_pre_hooks.values()
+    theirs = functools.wraps(ours)(lambda *args: None)
+    fast.register_forward_pre_hook(theirs, with_kwargs=True)
+    assert list(intel_ext.restore(fast)._forward_pre_hooks.values()) == [theirs]
 
 
 def test_caches_that_share_memory_do_not_overwrite_one_another():

@@ -11,7 +11,7 @@ from intel_ext import _C
 
 @contextmanager
 def counted():
-    """Gains programs' `calls` and those that `failed`, and kernels' nodes `bound` and `repeated`."""
+    """Gains programs' `calls`, those that `failed`, and kernels' nodes `bound` and `repeated`."""
     counts, before = SimpleNamespace(), _C.program_counts()
     yield counts
     counts.calls, counts.failed, counts.bound, counts.repeated = (

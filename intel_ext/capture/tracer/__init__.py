@@ -4,6 +4,7 @@ Children are inlined where they can be traced too, and are called as they are wh
 not modelled declines. Each file uses only those above it:
 
     decline     how the tracer gives up
+    interfaces  what it may be told about a library
     bytecode    what a function does that running it would not reveal
     examples    each node's real value, computed when a question needs it
     recording   the graph, its guards and its checks
@@ -31,6 +32,7 @@ from ..guards import Guard
 from .calls import Caller
 from .decline import Decline, Interrupted
 from .examples import Example, Examples
+from .interfaces import Interfaces
 from .recording import Computed, Recording, computed_of, map_values
 from .values import HandedOn, Size, Tensor
 
@@ -41,6 +43,7 @@ class Call:
     values: tuple[Any, ...] | None  # one for each of its entries; without them, answers are assumed
     is_jit_trace: bool = False
     may_check: bool = True
+    interfaces: type[Interfaces] = Interfaces
 
 
 @dataclass
@@ -57,7 +60,7 @@ def is_input(kind: object) -> bool:
     return kind in (_C.TENSOR, _C.NUMBER, _C.PAIR) or isinstance(kind, type)
 
 
-def _argument(recording: Recording, kind: Any, value: Any) -> Any:
+def _argument(recording: Recording, kind: Any, value: Any, interfaces: type[Interfaces]) -> Any:
     if not is_input(kind):
         return kind
     node = recording.node("placeholder", "input")
@@ -65,7 +68,7 @@ def _argument(recording: Recording, kind: Any, value: Any) -> Any:
         node.meta["example_value"] = value
         return Size(Computed(recording, node, Example(value)))
     if isinstance(kind, type):
-        node.meta.update({"class": kind, "methods": _C.HANDED_ON[kind]})
+        node.meta.update({"class": kind, "methods": interfaces.handed_on[kind]})
         return HandedOn(Computed(recording, node, None))
     if kind is _C.TENSOR:
         return Tensor(Computed(recording, node, Example(value), True, is_outside=True))
@@ -79,17 +82,21 @@ def _argument(recording: Recording, kind: Any, value: Any) -> Any:
 def trace(
     module: nn.Module, call: Call, options: Options, has_own_settings: Callable[[nn.Module], bool]
 ) -> Trace:
+    for kind in (entry[1] if isinstance(entry, tuple) else entry for entry in call.signature):
+        # A signature has such a class as soon as any model's interfaces do.
+        if isinstance(kind, type) and kind not in call.interfaces.handed_on:
+            return Trace(None, [], False, False, f"takes a {kind.__name__}")
     examples = None if call.values is None else Examples(LowerLayers(options.policy()))
     recording = Recording(examples, call.may_check, call.is_jit_trace)
-    caller = Caller(recording, module, has_own_settings)
+    caller = Caller(recording, module, has_own_settings, call.interfaces)
     args, kwargs = [], {}
     for kind, value in zip(
         call.signature, call.values or [None] * len(call.signature), strict=True
     ):
         if isinstance(kind, tuple):
-            kwargs[kind[0]] = _argument(recording, kind[1], value)
+            kwargs[kind[0]] = _argument(recording, kind[1], value, call.interfaces)
         else:
-            args.append(_argument(recording, kind, value))
+            args.append(_argument(recording, kind, value, call.interfaces))
     try:
         result = caller.inline(module, args, kwargs)
         recording.graph.output(map_values(lambda value: computed_of(value).node, result))

@@ -18,6 +18,7 @@ from ...inspection.reach import within_reach
 from ..guards import Guard
 from . import attributes, bytecode, library, stock
 from .decline import Decline, Raised, declining, name_of
+from .interfaces import Interfaces
 from .objects import InstanceStandIn, StandIn, fields, real_of
 from .recording import (
     Computed,
@@ -80,11 +81,16 @@ def _check_compared(scan: bytecode.Scan, read: Callable[[str], Any]) -> None:
 
 class Caller:
     def __init__(
-        self, recording: Recording, root: nn.Module, has_own_settings: Callable[[nn.Module], bool]
+        self,
+        recording: Recording,
+        root: nn.Module,
+        has_own_settings: Callable[[nn.Module], bool],
+        interfaces: type[Interfaces],
     ) -> None:
         self._recording, self._root = recording, root
         self.world = World(recording, root, self._stand_in_for)
         self._has_own_settings = has_own_settings
+        self._interfaces = interfaces
         self._run_later: list[bytecode.Scan] = []  # the innermost module's generators and closures
 
     def _stand_in_for(self, value: Any) -> Any:
@@ -94,7 +100,7 @@ class Caller:
             return InstanceStandIn(value, read, functools.partial(self._call_module, value))
         if not callable(value):
             return InstanceStandIn(value, read) if attributes.is_plain_object(value) else None
-        if (known := library.stand_in_for(world, value)) is not None:
+        if (known := library.stand_in_for(world, value, self._interfaces)) is not None:
             return known
         if cls is FunctionType:
             kind = StandIn(FunctionType, fields(FunctionType, __name__=FunctionType.__name__))
@@ -151,7 +157,8 @@ class Caller:
     def _call_function(self, function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
         recording, world, code = self._recording, self.world, function.__code__
         stock.guard_definition(recording, function)
-        if (unwrap := library.UNWRAPPERS.get(code)) and (equal := unwrap(function, args, kwargs)):
+        unwrap = self._interfaces.unwrappers.get(code)
+        if unwrap and (equal := unwrap(function, args, kwargs)):
             return self._call_function(equal[0], *equal[1], **kwargs)
         scan = bytecode.scan(code)
         if scan.tests_constants and recording.is_jit_trace:

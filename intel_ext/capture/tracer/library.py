@@ -8,7 +8,7 @@ import math
 import operator
 import sys
 from collections.abc import Callable
-from types import CodeType, FunctionType, MethodType, UnionType
+from types import FunctionType, MethodType, UnionType
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from ...ops.quantized_call import quantized_layer
 from ..effects import Effects, is_python_op
 from . import attributes, stock, values
 from .decline import Decline
+from .interfaces import Interfaces
 from .objects import InstanceStandIn, StandIn, fields, real_of
 from .recording import computed_of, is_value
 from .values import HandedOn, Method, Shape, Size, Tensor, Tensors
@@ -37,19 +38,15 @@ _ARITHMETIC = (
 )
 _AS_METHODS = (torch.numel, torch.is_floating_point, torch.is_complex)
 
-# Functions of ours that are recorded as torch's ops are. Each has no effect but to return a new
-# tensor, of this rank if that is known.
-RECORDED: dict[Callable[..., Any], int | None] = {quantized_layer: None}
-# By a function's code: takes it, its arguments and its keywords, and may give an equal function to
-# trace instead, with that one's arguments.
-UNWRAPPERS: dict[CodeType, Callable[[Any, Any, Any], tuple[Any, Any] | None]] = {}
+# For every model, beside `Interfaces.recorded`.
+_RECORDED: dict[Callable[..., Any], int | None] = {quantized_layer: None}
 
 
 def _is_among(function: object, functions: Any) -> bool:
     return any(function is other for other in functions)
 
 
-def stand_in_for(world: World, function: Any) -> Any:
+def stand_in_for(world: World, function: Any, interfaces: type[Interfaces]) -> Any:
     """None if it is not of the library."""
     if _is_among(function, _AS_THEY_ARE):
         return function
@@ -58,8 +55,8 @@ def stand_in_for(world: World, function: Any) -> Any:
         model = functools.partial(_compute, function)
     elif _is_among(function, _AS_METHODS):
         model = functools.partial(_as_method, function.__name__)
-    elif _is_among(function, RECORDED):
-        model = functools.partial(_call_ours, function)
+    elif _is_among(function, recorded := {**_RECORDED, **interfaces.recorded}):
+        model = functools.partial(_call_ours, function, recorded[function])
     elif model is None and (is_native_op(function) or is_python_op(function)):
         model = functools.partial(_call_op, function)
     return model and StandIn(function, call=functools.partial(model, world))
@@ -81,9 +78,9 @@ def _call_op(op: Any, world: World, /, *args: Any, **kwargs: Any) -> Any:
     return values.call_op(world.recording, op, *args, **kwargs)
 
 
-def _call_ours(function: Any, world: World, /, *args: Any, **kwargs: Any) -> Any:
+def _call_ours(function: Any, rank: int | None, world: World, /, *args: Any, **kwargs: Any) -> Any:
     computed = world.recording.record(function, args, kwargs, Effects(True, is_fresh=True))
-    computed.rank = RECORDED[function]
+    computed.rank = rank
     return Tensor(computed)
 
 
