@@ -14,6 +14,7 @@
 #include "ops/host.h"
 #include "ops/layout.h"
 #include "ops/twins.h"
+#include "runtime/adoption.h"
 
 // Its header would bring in all of TorchScript.
 namespace torch::jit {
@@ -80,9 +81,10 @@ WrittenCall::WrittenCall(const Layer& layer, const Geometry* geometry, int64_t w
     : layer_(layer), written_(written), wish_(layer.policy.dtype) {
   TORCH_CHECK(layer.operands.input.defined() && layer.operands.weight.defined(),
               geometry ? kConvolution : kLinear, ": expected an input and a weight, but got None");
-  TORCH_CHECK_VALUE(written > 0 && written < 2 * kScriptAutocast && (wish_ || !has(kAutocast)),
+  TORCH_CHECK_VALUE(written > 0 && written < 2 * kOpenEnded && (wish_ || !has(kAutocast)),
                     geometry ? kConvolution : kLinear, ": as_written cannot be ", written,
                     "; a later release of intel_ext may know it");
+  if (has(kOwnsWeight)) adopt_weight(layer.operands.weight);
   if (geometry) geometry_ = *geometry;
   if (geometry && has(kSamePadding)) spell_out_padding();
   choose_dtypes();

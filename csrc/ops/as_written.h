@@ -21,6 +21,8 @@ enum Written : int64_t {
   kNarrowInput = 512,    // the input may be such a result, and then stands for a float32 one
   kAutocast = 1024,      // `dtype` is autocast's, and not just a wish
   kScriptAutocast = 2048,  // TorchScript's, in which sums, products, GELU and softplus are float32
+  kOwnsWeight = 4096,      // a lowered program's own, for `adopt_weight`
+  kOpenEnded = 8192,       // a trace's: the TorchScript pass may take what the tracer left
 };
 
 // How many `torch.autocast` regions this thread is in, whether they turn it on or off.

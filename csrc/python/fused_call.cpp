@@ -99,6 +99,7 @@ class FusedCall {
     note(tail.attr("resets_strides"), ops::kResetsStrides);
     note(policy.attr("narrow"), ops::kNarrowResult);
     note(policy.attr("narrow_input"), ops::kNarrowInput);
+    note(policy.attr("open_ended"), ops::kOpenEnded);
     written_ |= order_flag(tail.attr("before_order"), ops::kBeforeFirst, ops::kBeforeInPlace) |
                 order_flag(tail.attr("after_order"), ops::kAfterFirst, ops::kAfterInPlace);
     if (!form.is_none()) form_.emplace(form);

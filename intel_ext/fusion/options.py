@@ -32,4 +32,11 @@ class Options:
             prepack=self.weights_prepack,
             auto_kernel=self.auto_kernel_selection,
             winograd=self.winograd,
+            # What is left gets the pass's defaults.
+            open_ended=self.epilogues
+            and self.conv_bn_folding
+            and self.linear_bn_folding
+            and self.weights_prepack
+            and self.channels_last
+            and self.aten_overrides,
         )

@@ -49,6 +49,7 @@ class Policy:
     prepack: bool = True
     auto_kernel: bool = True
     winograd: bool = True
+    open_ended: bool = False  # in a `torch.jit.trace`, the TorchScript pass may take what is left
 
 
 class FusedCall:
