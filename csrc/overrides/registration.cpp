@@ -79,7 +79,9 @@ using Reduction = at::Tensor (*)(const at::Tensor&, at::OptionalIntArrayRef, boo
 
 using Bernoulli = at::Tensor& (*)(at::Tensor&, double, std::optional<at::Generator>);
 
-constexpr const char* kNamesakes[] = {"adaptive_avg_pool2d",
+constexpr const char* kNamesakes[] = {"_native_multi_head_attention",
+                                      "_transformer_encoder_layer_fwd",
+                                      "adaptive_avg_pool2d",
                                       "addmm",
                                       "avg_pool2d",
                                       "bmm",
