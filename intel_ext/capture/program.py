@@ -1,7 +1,9 @@
 """Runs the module of an exported program on a fused copy of its graph."""
 
 import functools
+import inspect
 import weakref
+from types import CodeType, MethodType
 from typing import Any
 
 import torch
@@ -29,6 +31,17 @@ class ProgramForward:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> None:
         """A GraphModule copies its attributes only to drop them. The hook below makes a new one."""
+
+    # `torch.export` reads these two of whatever `forward` is.
+    @property
+    def __code__(self) -> CodeType:
+        code: CodeType = type(self._module()).forward.__code__  # type: ignore[union-attr]
+        return code
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        module: Any = self._module()
+        return inspect.signature(MethodType(type(module).forward, module))
 
     def plan(self, module: Any) -> Plan:
         if module._code is not self._code:  # the graph was edited and recompiled

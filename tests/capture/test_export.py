@@ -41,6 +41,16 @@ def test_an_optimized_model_exports_stock_ops(strict):
     assert not runs_our_kernels(program.module(), x)
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_optimized_program_exports_again(strict):
+    model, x = net(), image()
+    optimized = intel_ext.optimize(export(model, x, core=False))
+    again = export(optimized, x, core=False, strict=strict)
+    assert not [node for node in again.graph.nodes if "intel_ext" in str(node.target)]
+    agree(again.module(), model, x, calls=1)
+    assert runs_our_kernels(optimized, x)
+
+
 @both_forms
 def test_a_loaded_program_with_symbolic_sizes(tmp_path, core):
     model, free = net(), torch.export.Dim.DYNAMIC
