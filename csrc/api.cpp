@@ -37,6 +37,11 @@ at::Tensor nms(const at::Tensor& boxes, const at::Tensor& scores, double iou_thr
   return call("intel_ext::nms", {boxes, scores, iou_threshold});
 }
 
+at::Tensor batched_nms(const at::Tensor& boxes, const at::Tensor& scores, const at::Tensor& classes,
+                       double iou_threshold) {
+  return call("intel_ext::batched_nms", {boxes, scores, classes, iou_threshold});
+}
+
 at::Tensor linear(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias,
                   const Epilogue& epilogue, std::optional<at::ScalarType> dtype) {
   return ops::linear(layer_of(input, weight, bias, epilogue, dtype));

@@ -57,16 +57,21 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
         with context.observed(observer):
             return rehearse(model, inputs, keywords, times.append), times[0]
 
-    # The first call of each traces, packs and warms the caches.
-    timed_call(context.run_as_stock)
-    expected, stock_seconds = timed_call(context.run_as_stock)
-    rehearse(model, inputs, keywords)
+    # The first call of each traces, packs and warms the caches. TorchScript spends one on profiling
+    # before that, and one on its plan.
+    warm_ups = 3 if list(torchscript.outermost(model)) else 1
+    expected = stock_seconds = None
+    with torchscript.on_stock_graphs(model) as has_stock:
+        for _ in range(warm_ups + 1 if has_stock else 0):
+            expected, stock_seconds = timed_call(context.run_as_stock)
+    for _ in range(warm_ups):
+        rehearse(model, inputs, keywords)
     actual, seconds = timed_call(survey.observe)
     return survey.report(
         quantized=quantized,
         seconds=seconds,
         stock_seconds=stock_seconds,
-        difference=relative_difference(actual, expected),
+        difference=relative_difference(actual, expected) if has_stock else None,
     )
 
 
@@ -188,8 +193,8 @@ class _Survey:
         for name, module in self.model.named_modules():
             if isinstance(module, FusedLayer) and (group := self._by_hand(name, module)):
                 groups.append(group)
-        scripts = list(torchscript.outermost(self.model))
-        scripted = [group for script in scripts for group in torchscript.fused_groups(script)]
+        scripts = [torchscript.describe(s, n) for n, s in torchscript.named_outermost(self.model)]
+        scripted = [group for found, _, _ in scripts for group in found]
         groups += scripted
         fused = {name for group in groups for name in group.layers}
         reasons: dict[int, str | None] = {}
@@ -197,7 +202,7 @@ class _Survey:
             for reference, reason in plan.left:
                 reasons[id(reference())] = reason or reasons.get(id(reference()))
 
-        left, untraced = [], []
+        left, untraced = [entry for _, found, _ in scripts for entry in found], []
         for name, module in self.model.named_modules():
             kind = type(module).__name__
             if isinstance(module, torch.jit.ScriptModule | QuantizedEmbedding):
@@ -217,7 +222,8 @@ class _Survey:
             for module in self.model.modules()
             if (found := runner.runner_of(module) or program.program_of(module))
         ]
-        dtype = runners[0].options.dtype if runners else None
+        dtypes = [found.options.dtype for found in runners] + [found for _, _, found in scripts]
+        dtype = dtypes[0] if dtypes else None
         tensors = filter(_C.is_plain_tensor, (*self.model.parameters(), *self.model.buffers()))
         storages = {tensor.untyped_storage()._cdata: tensor for tensor in tensors}
         return Report(

@@ -41,6 +41,14 @@ def no_grad():
 
 
 @pytest.fixture
+def process_wide():
+    """TorchScript's executor fuses every graph, as in a linked C++ program."""
+    _C.set_jit_fusion(True)
+    yield
+    _C.set_jit_fusion(False)
+
+
+@pytest.fixture
 def threads():
     """Sets the number of threads until the test ends."""
     before = torch.get_num_threads()

@@ -1,12 +1,16 @@
 // A value is private while its layout may differ from stock's. If anything that might read strides
 // can reach it, intel_ext::match_layout gives it stock's layout right where it is made, so that all
-// its readers and writers still share one tensor.
+// its readers and writers still share one tensor. One that the graph has already, as a trace does,
+// is dropped if nothing that follows can tell.
+
+#include <torch/library.h>
 
 #include <unordered_map>
 #include <unordered_set>
 
 #include "jit/rewrites.h"
 #include "ops/activations.h"
+#include "ops/as_written.h"
 #include "ops/checks.h"
 
 namespace intel_ext::jit {
@@ -18,6 +22,14 @@ bool is_one_of(std::string_view name, std::initializer_list<std::string_view> na
 
 bool is_false(Value* value) { return torch::jit::constant_as<bool>(value) == false; }
 
+// A trace of an optimized model has the namesakes of some stock ops.
+std::string_view stock_name(Node* node) {
+  const std::string_view name = node->kind().toUnqualString();
+  const bool is_namesake =
+      is_our_op(node) && (name.ends_with("pool2d") || is_one_of(name, {"mean", "layer_norm"}));
+  return is_namesake ? name : aten_name(node);
+}
+
 // Whether the result is, or may be, the first input itself.
 bool aliases(Node* node) {
   return is_in_place(node) ||
@@ -27,7 +39,7 @@ bool aliases(Node* node) {
 
 // Whether the node takes any layout, and its result has the same.
 bool follows_layout(Node* node) {
-  const std::string_view name = aten_name(node);
+  const std::string_view name = stock_name(node);
   if (node->kind() == c10::prim::ListConstruct) {
     return std::ranges::all_of(node->output()->uses(),
                                [](const auto& use) { return aten_name(use.user) == "cat"; });
@@ -36,11 +48,13 @@ bool follows_layout(Node* node) {
   if (node->schema().is_mutable() && !is_in_place(node)) return false;
   if (name == "dropout") return is_false(node->input(2));
   if (name == "batch_norm") return is_false(node->namedInput("training"));
+  if (name == "pad") return torch::jit::toIValue(node->input(2)) == c10::IValue("constant");
   if (name == "to") return node->inputs().back()->mustBeNone();  // its memory format
   return std::ranges::count(ops::activations(), name, &ops::Activation::name) > 0 ||
-         is_one_of(name, {"add", "sub", "mul", "div", "cat", "max_pool2d", "avg_pool2d",
-                          "adaptive_avg_pool2d", "upsample_nearest2d", "upsample_bilinear2d",
-                          "_autocast_to_reduced_precision", "_autocast_to_full_precision"});
+         is_one_of(name, {"add", "sub", "mul", "div", "cat", "constant_pad_nd", "max_pool2d",
+                          "avg_pool2d", "adaptive_avg_pool2d", "upsample_nearest2d",
+                          "upsample_bilinear2d", "_autocast_to_reduced_precision",
+                          "_autocast_to_full_precision"});
 }
 
 class Analysis {
@@ -55,6 +69,7 @@ class Analysis {
 
   void apply() {
     Graph* graph = block_->owningGraph();
+    std::vector<Node*> needless;
     for (Value* value : order_) {
       Node* node = value->node();
       const torch::jit::WithInsertPoint before(node);
@@ -62,19 +77,15 @@ class Analysis {
         node->replaceInput(*node->schema().argumentIndexWithName("channels_last"),
                            graph->insertConstant(true));
       }
+      if (restored_.contains(value)) {
+        restore(value);
+      } else if (node->kind() == kLayoutNode) {
+        needless.push_back(node);
+      }
     }
-    for (Value* value : order_) {
-      const Source& source = sources_.at(value);
-      if (!restored_.contains(value)) continue;
-      Node* node = value->node();
-      const torch::jit::WithInsertPoint after(node->next());
-      const auto or_none = [&](Value* v) {
-        return v ? current(v) : graph->insertConstant(c10::IValue());
-      };
-      Value* matched = graph->insert(c10::Symbol::fromQualString("intel_ext::match_layout"),
-                                     {value, or_none(source.value), or_none(source.leader)});
-      value->replaceAllUsesAfterNodeWith(matched->node(), matched);
-      replaced_[value] = matched;
+    for (Node* node : needless) {
+      node->output()->replaceAllUsesWith(node->input(0));
+      node->destroy();
     }
   }
 
@@ -83,14 +94,38 @@ class Analysis {
   struct Source {
     Value* value = nullptr;
     Value* leader = nullptr;
+    std::vector<Value*> weights = {};  // whose layouts are known only when the graph runs
   };
 
-  static bool is_convolution(Node* node) {
-    return node->kind().toUnqualString() == std::string_view("convolution");
+  void restore(Value* value) {
+    Node* node = value->node();
+    Graph* graph = node->owningGraph();
+    const bool is_there = node->kind() == kLayoutNode;
+    const torch::jit::WithInsertPoint here(is_there ? node : node->next());
+    const auto or_none = [&](Value* v) {
+      return v ? current(v) : graph->insertConstant(c10::IValue());
+    };
+    const Source& source = sources_.at(value);
+    Value* decider = or_none(source.value);
+    if (!source.weights.empty()) {
+      Node* list = graph->insertNode(graph->createList(c10::TensorType::get(), source.weights));
+      decider = graph->insert(c10::Symbol::fromQualString("intel_ext::_layout_source"),
+                              {decider, list->output()});
+    }
+    if (is_there) {
+      node->replaceInput(1, decider);
+      node->replaceInput(2, or_none(source.leader));
+      return;
+    }
+    Value* matched = graph->insert(kLayoutNode, {value, decider, or_none(source.leader)});
+    value->replaceAllUsesAfterNodeWith(matched->node(), matched);
+    replaced_[value] = matched;
   }
 
+  static bool is_convolution(Node* node) { return node->kind() == kConvolutionNode; }
+
   // Stock's layout for these depends on its backend, which only the op can tell, from its input.
-  static bool is_volume(const Group& group) { return group.weight.dim() == 5; }
+  static bool is_volume(const Group& group) { return group.rank == 5; }
 
   Value* current(Value* value) const {
     return replaced_.contains(value) ? replaced_.at(value) : value;
@@ -111,26 +146,45 @@ class Analysis {
     drop_profiles(value);
   }
 
+  Source source_of(Value* value) const {
+    if (value->mustBeNone()) return {};
+    return is_private(value) ? sources_.at(origin(value)) : Source{value};
+  }
+
   void visit_group(const Group& group) {
+    if (group.is_traced) return;
     Node* node = group.node;
     Value* input = node->input(0);
     Value* leader = group.leader.empty() ? nullptr : node->namedInput(group.leader);
     Source source;
-    if (is_convolution(node) && group.weight.dim() > 3) {
-      source = is_private(input) ? sources_.at(origin(input)) : Source{input};
-      if (ops::looks_channels_last(group.weight)) source.value = node->input(1);
+    if (is_convolution(node) && group.rank > 3) {
+      source = source_of(input);
+      if (!group.weight.defined()) {
+        source.weights.push_back(node->input(1));
+      } else if (ops::looks_channels_last(group.weight)) {
+        source = {node->input(1)};
+      }
     }
     if (leader && is_private(leader) && is_convolution(node)) {
       add(node->output(), sources_.at(origin(leader)));
     } else if (leader) {
-      add(node->output(), {source.value, leader});
+      add(node->output(), {source.value, leader, source.weights});
       restored_.insert(node->output());
     } else if (is_convolution(node) && context_.options.channels_last && !is_volume(group)) {
       add(node->output(), source);
     }
   }
 
+  void visit_layout(Node* node) {
+    Value* leader = node->input(2);
+    Source source = source_of(is_private(leader) ? leader : node->input(1));
+    if (!leader->mustBeNone() && !is_private(leader)) source.leader = leader;
+    if (source.leader || !context_.options.channels_last) restored_.insert(node->output());
+    add(node->output(), source);
+  }
+
   void visit_other(Node* node) {
+    if (node->kind() == kLayoutNode) return visit_layout(node);
     const auto inputs = node->inputs();
     const auto first = std::ranges::find_if(inputs, [&](Value* v) { return is_private(v); });
     if (!follows_layout(node)) return;
@@ -144,16 +198,21 @@ class Analysis {
 
   // Whether `value`'s layout leaves no trace in `node` that the analysis does not follow.
   bool is_blind(Node* node, Value* value) const {
+    if (is_one_of(aten_name(node), {"size", "dim"})) return true;
     if (node->owningBlock() != block_) return false;
+    if (node->kind() == kLayoutNode) return true;
     if (groups_.contains(node)) {
+      if (groups_.at(node)->is_traced && is_convolution(node) &&
+          is_false(node->namedInput("channels_last"))) {
+        return false;
+      }
       if (is_volume(*groups_.at(node)) && value == node->input(0)) return false;
       return is_convolution(node) || std::ranges::count(node->inputs().slice(1), value) == 0;
     }
-    if (is_one_of(aten_name(node), {"size", "dim", "mean", "layer_norm"})) return true;
+    if (is_one_of(stock_name(node), {"mean", "layer_norm"})) return true;
     return follows_layout(node) &&
            (aliases(node) || std::ranges::all_of(node->inputs(), [&](Value* v) {
-              return !v->type()->cast<c10::TensorType>() || is_private(v) ||
-                     known_value(v, context_);
+              return !v->type()->cast<c10::TensorType>() || is_private(v) || is_stored(v);
             }));
   }
 
@@ -193,7 +252,20 @@ class Analysis {
   std::unordered_map<Value*, Value*> replaced_;
 };
 
+// The first weight that is channels-last, or else `source`. No archive holds this op.
+at::Tensor layout_source(const std::optional<at::Tensor>& source, at::TensorList weights) {
+  TORCH_CHECK(!weights.empty(), "intel_ext::_layout_source: expected a weight");
+  for (const at::Tensor& weight : weights) {
+    if (ops::is_strided(weight) && ops::looks_channels_last(weight)) return weight;
+  }
+  return ops::given(source) ? *source : weights[0];
+}
+
 }  // namespace
+
+TORCH_LIBRARY_FRAGMENT(intel_ext, m) {
+  m.def("_layout_source(Tensor? source, Tensor[] weights) -> Tensor", layout_source);
+}
 
 void choose_layouts(Block* block, const std::vector<Group>& groups, const Context& context) {
   Analysis(block, groups, context).apply();

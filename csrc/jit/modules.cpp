@@ -5,7 +5,7 @@
 #include <map>
 #include <mutex>
 
-#include "jit/pass.h"
+#include "jit/rewrites.h"
 
 namespace intel_ext::jit {
 namespace {
@@ -43,8 +43,8 @@ void copy_missing_methods(const ClassTypePtr& from, const ClassTypePtr& to) {
 }
 
 // `Module::clone` would drop the hooks and properties, and clone every child.
-ClassTypePtr copy_class(const ClassTypePtr& stock) {
-  const auto unit = stock->compilation_unit();
+ClassTypePtr copy_class(const ClassTypePtr& stock,
+                        const std::shared_ptr<torch::jit::CompilationUnit>& unit) {
   c10::QualifiedName name = unit->mangle(*stock->name());
   while (unit->get_class(name)) name = unit->mangle(name);
   const ClassTypePtr copy = c10::ClassType::create(name, unit, /*is_module=*/true);
@@ -80,7 +80,7 @@ void set_class(const torch::jit::Module& module, const ClassTypePtr& type) {
 
 void fuse_module(const torch::jit::Module& module, const Options& options) {
   unfuse_module(module);
-  const ClassTypePtr stock = module.type(), fused = copy_class(stock);
+  const ClassTypePtr stock = module.type(), fused = copy_class(stock, stock->compilation_unit());
   for (Function* method : fused->methods())
     fuse_method(torch::jit::toGraphFunction(*method).graph(), module, options);
   set_class(module, fused);
@@ -97,6 +97,24 @@ bool unfuse_module(const torch::jit::Module& module) {
   copy_missing_methods(module.type(), stock);  // those that `define` has added since
   set_class(module, stock);
   return true;
+}
+
+std::optional<torch::jit::Module> stock_twin(const torch::jit::Module& module) {
+  const torch::jit::Module same = module._ivalue()->copy();
+  unfuse_module(same);
+  // A class of its own has executors of its own, and they go when its unit does.
+  const auto unit = std::make_shared<torch::jit::CompilationUnit>();
+  const ClassTypePtr type = copy_class(same.type(), unit);
+  type->addConstant(kStockMark, true);
+  for (Function* method : type->methods()) {
+    const auto graph = torch::jit::toGraphFunction(*method).graph();
+    inline_calls(graph);
+    if (std::ranges::any_of(all_nodes(graph->block()), is_our_op)) return {};
+  }
+  const auto& slots = same._ivalue()->slots();
+  const auto twin = c10::ivalue::Object::create(c10::StrongTypePtr(unit, type), slots.size());
+  for (size_t i = 0; i < slots.size(); ++i) twin->setSlot(i, slots[i]);
+  return torch::jit::Module(twin);
 }
 
 torch::jit::Module copy_module(const torch::jit::Module& module,

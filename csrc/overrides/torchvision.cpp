@@ -1,6 +1,7 @@
 // torchvision's ROIAlign and NMS. We do not link with it, and so reach its ops by name.
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <dlfcn.h>
 #include <torch/library.h>
 
 #include <mutex>
@@ -43,7 +44,35 @@ void respell_backward(torch::jit::Stack& stack) {
   torch::jit::push(stack, a[0], a[1], a[2], sizes, a[9], a[10], false);
 }
 
+// Has the name and arguments of one of torchvision's ops, so that archives which call it load. As
+// another overload it leaves that library free to define its own, which then runs.
+struct StandIn final : c10::OperatorKernel {
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack) {
+    const std::string& name = op.operator_name().name;
+    auto& dispatcher = c10::Dispatcher::singleton();
+    if (const auto theirs = dispatcher.findSchema({name, ""})) return theirs->callBoxed(stack);
+    const std::string ours = "intel_ext" + name.substr(name.find("::"));
+    dispatcher.findSchemaOrThrow(ours.c_str(), "").callBoxed(stack);
+  }
+};
+
+// There `torch.ops.torchvision.nms` would show the stand-in, and an import must change nothing.
+bool is_in_python() {
+  const auto has_started = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "Py_IsInitialized"));
+  return has_started && has_started();
+}
+
 }  // namespace
+
+TORCH_LIBRARY_FRAGMENT(torchvision, m) {
+  if (is_in_python()) return;
+  for (const char* schema :
+       {"nms.intel_ext(Tensor dets, Tensor scores, float iou_threshold) -> Tensor",
+        "roi_align.intel_ext(Tensor input, Tensor rois, float spatial_scale, SymInt pooled_height, "
+        "SymInt pooled_width, int sampling_ratio, bool aligned) -> Tensor"}) {
+    m.def(schema, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<StandIn>()));
+  }
+}
 
 void cover_torchvision() {
   static std::mutex mutex;

@@ -20,6 +20,16 @@ void bind_jit(py::module_& module) {
   });
   module.def("unfuse_script", jit::unfuse_module);
   module.def("copy_script", jit::copy_module);
+  module.def("stock_script", jit::stock_twin);
+  module.def("explain_script", [](const torch::jit::Module& script) {
+    const Report report = explain(script);
+    py::list fused, left;
+    for (const auto& [name, steps, dtype] : report.fused)
+      fused.append(py::make_tuple(name, steps, dtype));
+    for (const auto& [name, op, reason] : report.left)
+      left.append(py::make_tuple(name, op, reason));
+    return py::make_tuple(fused, left);
+  });
 }
 
 }  // namespace intel_ext::python

@@ -44,7 +44,10 @@ class Quantized:
 
 @dataclass(frozen=True)
 class Report:
-    """What `optimize` made of a model. The measurements are None unless inputs were given."""
+    """What `optimize` made of a model. The measurements are None unless inputs were given.
+
+    Stock's are None too for a script module that was traced or saved with our ops in it.
+    """
 
     model: str
     optimized: bool
@@ -84,6 +87,8 @@ class Report:
             lines.append(
                 f"One call: {self.seconds * 1e3:.2f} ms, stock {self.stock_seconds * 1e3:.2f} ms"
             )
+        elif self.seconds is not None:
+            lines.append(f"One call: {self.seconds * 1e3:.2f} ms; it has no stock graph to compare")
         if self.difference is not None:
             lines.append(f"Difference from stock: {self.difference:.1e} of its largest output")
         if self.fused:

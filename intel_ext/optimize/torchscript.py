@@ -3,7 +3,9 @@
 import copy
 import inspect
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from operator import setitem
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ from torch import nn
 
 from .. import _C
 from ..fusion import Options
-from ..inspection.report import FusedGroup
+from ..inspection.report import FusedGroup, Left
 
 # Where a traced module, or a subclass of `ScriptModule`, keeps the one that it is a shell of.
 _INNER = "_actual_script_module"
@@ -20,7 +22,7 @@ _STOCK_TYPE = "_intel_ext_stock_type"
 
 
 def enable_onednn_fusion(enabled: bool) -> None:
-    """Turns the fusion of frozen TorchScript graphs on or off for the whole process.
+    """Turns the fusion of TorchScript graphs on or off for the whole process.
 
     It affects modules that have not yet been called twice. Only the name is IPEX's.
     """
@@ -29,13 +31,17 @@ def enable_onednn_fusion(enabled: bool) -> None:
     _C.set_jit_fusion(enabled)
 
 
-def outermost(model: nn.Module) -> Iterator[Any]:
+def named_outermost(model: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:
     """The script modules in `model` that are inside no other."""
     if isinstance(model, torch.jit.ScriptModule):
-        yield vars(model).get(_INNER, model)
+        yield path, vars(model).get(_INNER, model)
     else:
-        for child in model.children():
-            yield from outermost(child)
+        for name, child in model.named_children():
+            yield from named_outermost(child, f"{path}.{name}" if path else name)
+
+
+def outermost(model: nn.Module) -> Iterator[Any]:
+    return (script for _, script in named_outermost(model))
 
 
 def _methods(script: Any, compiled: Any) -> dict[str, Any]:
@@ -138,25 +144,29 @@ def copy_script(script: Any, memo: dict[int, Any]) -> Any:
     return duplicate
 
 
-def _nodes(block: Any) -> Iterator[Any]:
-    for node in block.nodes():
-        yield node
-        for inner in node.blocks():
-            yield from _nodes(inner)
+@contextmanager
+def on_stock_graphs(model: nn.Module) -> Iterator[bool]:
+    """Has the script modules in `model` run on stock ops. Yields whether all of them can."""
+    twins = [(script, _C.stock_script(script._c)) for script in dict.fromkeys(outermost(model))]
+    with ExitStack() as stack:
+        for script, twin in twins:
+            if twin is None:
+                continue
+            for name in twin._method_names():
+                stack.callback(setitem, vars(script), name, getattr(script, name))
+                vars(script)[name] = twin._get_method(name)
+        yield all(twin is not None for _, twin in twins)
 
 
-def fused_groups(script: Any) -> Iterator[FusedGroup]:
-    """Our ops in the graph of `forward`. It keeps no record of the modules that they came from."""
-    for node in _nodes(script.inlined_graph) if script._c._has_method("forward") else ():
-        if node.kind() not in ("intel_ext::convolution", "intel_ext::linear"):
-            continue
-        present = {
-            step: node.namedInput(name).type().kind() != "NoneType"
-            for step, name in (("batch_norm", "norm_mean"), ("add", "before"), ("after", "after"))
-        }
-        steps = [node.kind().partition("::")[2], *(s for s in ("batch_norm", "add") if present[s])]
-        steps.append(node.namedInput("activation").toIValue())
-        if present["after"]:
-            steps.append(node.namedInput("after_op").toIValue())
-        name = node.namedInput("weight").debugName().removeprefix("self.").partition(".weight")[0]
-        yield FusedGroup(name, tuple(s for s in steps if s != "none"), (), None, "torchscript", 0)
+def describe(script: Any, path: str) -> tuple[list[FusedGroup], list[Left], torch.dtype | None]:
+    """What `forward` runs on our ops and on stock ones, and the dtype that it asks for, if any."""
+
+    def named(name: str) -> str:
+        return ".".join(filter(None, (path, name)))
+
+    fused, left = _C.explain_script(script._c) if script._c._has_method("forward") else ([], [])
+    return (
+        [FusedGroup(named(n), tuple(steps), (), None, "torchscript", 0) for n, steps, _ in fused],
+        [Left(named(name), op, reason) for name, op, reason in left],
+        next((dtype for *_, dtype in fused if dtype), None),
+    )

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from blocks import block, conv, image, net, ops_run, randomize, reveal, runs_our_kernels, steps
-from graphs import agree, bert, reloaded, resnet50
+from graphs import agree, bert, frozen, reloaded, resnet50, trace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from paths import DATA
@@ -26,21 +26,6 @@ pytestmark = [
         "ignore::FutureWarning", "ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning"
     ),
 ]
-
-
-@pytest.fixture
-def process_wide():
-    intel_ext.enable_onednn_fusion(True)
-    yield
-    intel_ext.enable_onednn_fusion(False)
-
-
-def trace(model, *inputs):
-    return torch.jit.trace(model, tuple(x.clone() for x in inputs), check_trace=False, strict=False)
-
-
-def frozen(model, *inputs):
-    return torch.jit.freeze(trace(model, *inputs))
 
 
 @pytest.mark.parametrize("make", [resnet50, bert])

@@ -10,6 +10,14 @@ from reference import assert_same
 from torch import nn
 
 
+def trace(model, *inputs):
+    return torch.jit.trace(model, tuple(x.clone() for x in inputs), check_trace=False, strict=False)
+
+
+def frozen(model, *inputs):
+    return torch.jit.freeze(trace(model, *inputs))
+
+
 def reloaded(script):
     file = io.BytesIO()
     torch.jit.save(script, file)
@@ -24,6 +32,27 @@ def agree(script, model, *inputs, calls=4):
 
 def resnet50():
     return randomize(torchvision.models.resnet50()), image(1, 3, 64, 64), image(2, 3, 40, 72)
+
+
+class Boxes(nn.Module):
+    """What a detector does with torchvision's ops."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 8, 3)
+
+    def forward(self, x, boxes, scores):
+        kept = torchvision.ops.batched_nms(boxes, scores, (scores * 7).long() % 2, 0.3)
+        return torchvision.ops.roi_align(self.conv(x), [boxes[kept]], [3, 3], 0.5, 2, True)
+
+
+def boxes():
+    corners = torch.rand(60, 2) * 20
+    return Boxes().eval(), (
+        image(1, 3, 16, 16),
+        torch.cat([corners, corners + 8], 1),
+        torch.rand(60),
+    )
 
 
 class Bert(nn.Module):

@@ -5,11 +5,16 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <iosfwd>
 #include <optional>
 #include <string>
 #include <vector>
 
 #define INTEL_EXT_API __attribute__((visibility("default")))
+
+namespace torch::jit {
+struct Module;
+}
 
 namespace intel_ext {
 
@@ -55,6 +60,38 @@ INTEL_EXT_API at::Tensor roi_align(const at::Tensor& input, const at::Tensor& ro
 
 INTEL_EXT_API at::Tensor nms(const at::Tensor& boxes, const at::Tensor& scores,
                              double iou_threshold);
+
+// `nms`, where only boxes with the same value in `classes` suppress one another.
+INTEL_EXT_API at::Tensor batched_nms(const at::Tensor& boxes, const at::Tensor& scores,
+                                     const at::Tensor& classes, double iou_threshold);
+
+// Fuses every method of `module`, frozen or not, in place and whatever `set_jit_fusion` says.
+// Convolutions and linear layers then compute in `dtype`, if it is at::kBFloat16 or at::kHalf;
+// weights, inputs and results keep theirs. No other thread may be using the module.
+INTEL_EXT_API void optimize(torch::jit::Module& module, std::optional<at::ScalarType> dtype = {});
+
+// What runs where. A name is the layer's path in the module, if the archive has kept it.
+struct Report {
+  struct Fused {
+    std::string name;
+    std::vector<std::string> steps;  // such as {"convolution", "batch_norm", "add", "relu"}
+    std::optional<at::ScalarType> dtype;
+  };
+  struct Left {
+    std::string name;
+    std::string op;  // such as "aten::relu"
+    std::string reason;
+  };
+  std::vector<Fused> fused;
+  std::vector<Left> left;  // the layers, norms and activations that run on stock ops
+};
+
+// Of a method as it will run once it is warm, whether `optimize` fused it or the executor will.
+// The module is neither called nor changed.
+INTEL_EXT_API Report explain(const torch::jit::Module& module,
+                             const std::string& method = "forward");
+
+INTEL_EXT_API std::ostream& operator<<(std::ostream& out, const Report& report);
 
 // Whether TorchScript graphs that are optimized from now on are fused. In a C++ program they are,
 // unless INTEL_EXT_JIT_FUSION is 0.
