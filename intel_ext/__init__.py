@@ -31,6 +31,7 @@ from .compat.settings import (
 from .compat.verbosity import VERBOSE_OFF, VERBOSE_ON, VERBOSE_ON_CREATION, verbose
 from .explain import explain
 from .inspection.report import Report
+from .lower import lower
 from .optimize import optimize, restore
 from .optimize.scopes import enable_overrides, overrides
 from .optimize.torchscript import enable_onednn_fusion
@@ -52,6 +53,7 @@ __all__ = [
     "enable_overrides",
     "explain",
     "llm",
+    "lower",
     "nn",
     "ops",
     "optimize",

@@ -1,11 +1,13 @@
-// Classifies an image with a frozen TorchScript ImageNet model. It names nothing of intel_ext, and
-// is faster merely by being linked with it.
+// Classifies an image with an ImageNet model: a TorchScript archive, or an AOTInductor package. It
+// names nothing of intel_ext, and is faster merely by being linked with it.
 
+#include <torch/csrc/inductor/aoti_package/model_package_loader.h>
 #include <torch/script.h>
 
 #include <algorithm>
 #include <chrono>
 #include <fstream>
+#include <functional>
 #include <iostream>
 #include <string>
 #include <vector>
@@ -18,10 +20,25 @@ std::ifstream open(const std::string& path) {
   return file;
 }
 
-torch::jit::Module load_model(const std::string& path) {
+using Model = std::function<torch::Tensor(const torch::Tensor&)>;
+
+Model load_package(const std::string& path) {
+  open(path);
+  try {
+    const auto package = std::make_shared<torch::inductor::AOTIModelPackageLoader>(path);
+    return [package](const torch::Tensor& input) { return package->run({input}).at(0); };
+  } catch (const c10::Error& error) {
+    throw std::runtime_error(
+        path + " did not load as an AOTInductor package: " + error.what_without_backtrace());
+  }
+}
+
+Model load_archive(const std::string& path) {
   std::ifstream file = open(path);
   try {
-    return torch::jit::load(file);
+    return [module = torch::jit::load(file)](const torch::Tensor& input) mutable {
+      return module.forward({input}).toTensor();
+    };
   } catch (const c10::Error& error) {
     throw std::runtime_error(
         path + " is cut short, or is not a TorchScript archive: " + error.what_without_backtrace());
@@ -63,7 +80,7 @@ torch::Tensor prepare(const torch::Tensor& image) {
 
 void classify(const std::vector<std::string>& paths) {
   const c10::InferenceMode inference;
-  torch::jit::Module model = load_model(paths[0]);
+  const Model model = paths[0].ends_with(".pt2") ? load_package(paths[0]) : load_archive(paths[0]);
   const torch::Tensor input = prepare(load_image(paths[1]));
   std::vector<std::string> labels;
   if (paths.size() > 2) {
@@ -76,7 +93,7 @@ void classify(const std::vector<std::string>& paths) {
   std::vector<double> times;
   for (int call = 0; call < 15; ++call) {
     const auto start = std::chrono::steady_clock::now();
-    logits = model.forward({input}).toTensor()[0].to(torch::kFloat);
+    logits = model(input)[0].to(torch::kFloat);
     times.push_back(
         std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start)
             .count());
@@ -96,7 +113,7 @@ void classify(const std::vector<std::string>& paths) {
 
 int main(int count, char** arguments) {
   if (count != 3 && count != 4) {
-    std::cerr << "usage: classify MODEL.pt IMAGE.ppm [LABELS.txt]\n";
+    std::cerr << "usage: classify MODEL.pt|MODEL.pt2 IMAGE.ppm [LABELS.txt]\n";
     return 2;
   }
   try {

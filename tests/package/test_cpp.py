@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -10,9 +11,11 @@ import skimage.data
 import torch
 import torch.nn.functional as F
 import torchvision
-from blocks import randomize
+from blocks import block, image, net, randomize
+from graphs import boxes, trace
 from paths import ROOT
 from PIL import Image
+from reference import assert_same, rms_error
 
 import intel_ext
 
@@ -86,16 +89,130 @@ def test_the_example_agrees_with_python(programs, files, archive):
     )
 
 
+@pytest.fixture
+def probe(programs, tmp_path):
+    """Runs a script module or an archive in C++, and returns the lines printed and the result."""
+
+    def run(script, inputs, *steps, **environment):
+        archive = script if isinstance(script, Path) else tmp_path / "archive.pt"
+        if archive is not script:
+            script.save(archive)
+        torch.save(inputs, tmp_path / "call.pt")
+        output = call(programs / "probe", archive, tmp_path / "call.pt", *steps, **environment)
+        return output.stdout.splitlines(), torch.load(tmp_path / "call.pt", weights_only=False)
+
+    with torch.no_grad():
+        yield run
+
+
+def test_the_header_s_ops_agree_with_stock(programs):
+    errors = list(map(float, call(programs / "probe").stdout.split()))
+    assert errors == pytest.approx([0, 0, 0], abs=1e-4)
+
+
 @pytest.mark.parametrize(("setting", "ours", "stock"), [("1", 20, 0), ("0", 0, 20)])
-def test_linking_fuses_a_stock_archive_unless_turned_off(programs, files, setting, ours, stock):
-    output = call(
-        programs / "probe", files[0] / "stock.pt", INTEL_EXT_JIT_FUSION=setting
-    ).stdout.split()
-    assert max(map(float, output[:2])) < 1e-4
-    assert (output.count("intel_ext::convolution"), output.count("aten::_convolution")) == (
-        ours,
-        stock,
+def test_linking_fuses_a_stock_archive_unless_turned_off(probe, files, setting, ours, stock):
+    inputs = (image(1, 3, 64, 64),)
+    ops, _ = probe(files[0] / "stock.pt", inputs, INTEL_EXT_JIT_FUSION=setting)
+    assert (ops.count("intel_ext::convolution"), ops.count("aten::_convolution")) == (ours, stock)
+
+
+@pytest.mark.parametrize("steps", [(), ("for-inference",)])
+def test_linking_fuses_an_archive_that_is_not_frozen(probe, steps):
+    model, x = net(), image()
+    ops, result = probe(torch.jit.script(model), (x,), *steps)
+    assert (ops.count("intel_ext::convolution"), ops.count("intel_ext::linear")) == (2, 1)
+    assert "aten::batch_norm" not in ops
+    assert_same(result, model(x))
+
+
+def test_a_program_chooses_a_dtype_and_sees_what_was_fused(probe):
+    model, x = net(), image()
+    script = trace(model, x)
+    lines, result = probe(script, (x,), "bf16", "explain", INTEL_EXT_JIT_FUSION="0")
+    assert lines[:4] == [
+        "3 fused groups, 0 ops left",
+        "",
+        "Fused",
+        "  1 x convolution + batch_norm + add + leaky_relu, in BFloat16",
+    ]
+    assert result.dtype == torch.float32
+    assert 1e-6 < rms_error(result, model(x)) < 1e-2
+    lines, _ = probe(script, (x,), "explain", INTEL_EXT_JIT_FUSION="0")
+    assert "  2 x aten::_convolution: it is not optimized, and fusion is off" in lines
+    assert probe(script, (x,), "explain")[0][0] == "3 fused groups, 0 ops left"
+    with pytest.raises(AssertionError, match="dtype must be Float, BFloat16 or Half, but got Char"):
+        probe(script, (x,), "int8")
+
+
+@pytest.mark.parametrize("step", ["none", "own-nms"])
+def test_an_archive_with_torchvisions_ops_loads(probe, step):
+    model, inputs = boxes()
+    ops, result = probe(torch.jit.script(model), inputs, step)
+    assert {"intel_ext::nms", "intel_ext::roi_align"} <= set(ops)
+    assert ("own-nms" in ops) == (step == "own-nms")
+    assert_same(result, model(*inputs))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("step", ["none", "optimize", "torchvision"])
+def test_a_detector_runs_with_or_without_torchvisions_library(probe, step):
+    detection = torchvision.models.detection
+    backbone = detection.backbone_utils.resnet_fpn_backbone(backbone_name="resnet18", weights=None)
+    settings = {"min_size": 64, "max_size": 96, "rpn_post_nms_top_n_test": 20}
+    model = detection.MaskRCNN(backbone, 3, box_detections_per_img=5, **settings).eval()
+    steps = [step]
+    if step == "torchvision":  # the one in its wheel needs Python's library
+        steps = [*Path(torchvision.__file__).parent.glob("_C*.so")]
+        steps.insert(
+            0, Path(sysconfig.get_config_var("LIBDIR"), sysconfig.get_config_var("INSTSONAME"))
+        )
+    images = [torch.rand(3, 64, 80)]
+    ops, (_, found) = probe(
+        torch.jit.script(Detect(model)), (images[0],), *steps, LD_LIBRARY_PATH=str(TORCH / "lib")
     )
+    assert ("intel_ext::roi_align" in ops) == (step != "torchvision")
+    assert "intel_ext::convolution" in ops
+    torch.testing.assert_close(found, model(images), rtol=1e-3, atol=1e-3)
+
+
+class Detect(torch.nn.Module):
+    def __init__(self, detector):
+        super().__init__()
+        self.detector = detector
+
+    def forward(self, picture):
+        return self.detector([picture])
+
+
+@pytest.mark.parametrize(("bits", "is_kept"), [(1, False), (1 + 4096, True)])
+def test_a_lowered_program_s_constants_are_packed_once(probe, bits, is_kept):
+    def forward(s, x):
+        return torch.ops.intel_ext.convolution(x, s.a.weight, auto_kernel=False, as_written=bits)
+
+    model, x = block(forward), image()
+    lines, result = probe(trace(model, x), (x,), "blobs", "double-blobs")
+    assert (lines[0] != "kept 0") == is_kept
+    assert_same(result, F.conv2d(x, 2 * model.a.weight))
+
+
+@pytest.mark.full
+def test_the_example_runs_a_package_with_no_library_path(files, tmp_path):
+    torch.manual_seed(0)
+    model, x = randomize(torchvision.models.resnet18()), photograph()
+    program = intel_ext.lower(torch.export.export(model, (x,)))
+    torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"))
+    (tmp_path / "half.pt2").write_bytes((tmp_path / "model.pt2").read_bytes()[:100_000])
+    configure(ROOT / "examples/cpp", tmp_path, intel_ext.cmake_prefix_path)
+    call("cmake", "--build", tmp_path)
+    example, picture = tmp_path / "classify", files[0] / "cat.ppm"
+    output = call(example, tmp_path / "model.pt2", picture, LD_LIBRARY_PATH="").stdout
+    _, best, _, value = output.splitlines()[0].split()
+    assert int(best) == files[1].argmax()
+    assert float(value) == pytest.approx(files[1].max().item(), rel=1e-4)
+    result = call(example, tmp_path / "half.pt2", picture, check=False)
+    assert result.returncode == 1
+    assert "half.pt2 did not load as an AOTInductor package" in result.stderr
 
 
 def test_a_quantized_archive_gives_pythons_answers(programs, files, tmp_path):
