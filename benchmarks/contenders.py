@@ -180,8 +180,8 @@ def main(name: str, folder: Path, dtype: torch.dtype, threads: int, output_file:
 
         for line in sys.stdin:
             times: list[float] = []
-            while sum(times) < float(line):
-                start = time.perf_counter()
+            end = time.perf_counter() + float(line)
+            while (start := time.perf_counter()) < end or not times:
                 run()
                 times.append(time.perf_counter() - start)
             # The first call finds the caches cold. A call as long as a turn hardly notices.

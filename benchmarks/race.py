@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,9 @@ class Entrant:
         options: argparse.Namespace,
         folder: Path,
         largest_difference: float | None = None,
+        program: Sequence[str | Path] = (),
     ) -> None:
+        """`program` stands in for contenders.py, with its last two arguments and its replies."""
         self.name = name
         self.dtype = dtype
         contender, _, isa = name.partition(":")
@@ -57,8 +60,9 @@ class Entrant:
         if isa:
             environment["INTEL_EXT_ISA"] = isa
         python = options.ipex_python if contender == "ipex" else sys.executable
+        program = program or [python, HERE / "contenders.py", contender, files, dtype]
         self.process = subprocess.Popen(
-            [python, HERE / "contenders.py", contender, files, dtype, str(options.threads), output],
+            [*program, str(options.threads), output],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

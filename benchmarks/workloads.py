@@ -44,6 +44,15 @@ def _bert(tokens: int, **sizes: int) -> Workload:
     return _HiddenStates(model), torch.randint(1000, 30000, (1, tokens))
 
 
+_minilm = partial(_bert, hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
+
+
+def _mlp() -> Workload:
+    """So small that the cost of a call counts as much as its arithmetic."""
+    layers = nn.Linear(128, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10)
+    return nn.Sequential(*layers), torch.randn(1, 128)
+
+
 def _vae_decoder() -> Workload:
     """Stable Diffusion's, for an image of 128 by 128."""
     from diffusers.models.autoencoders.vae import Decoder
@@ -62,12 +71,10 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "vit-b16-b1": _vision_transformer,
     "bert-base-128": partial(_bert, 128),
     "bert-base-512": partial(_bert, 512),
-    "minilm-l6-32": partial(
-        _bert, 32, hidden_size=384, num_hidden_layers=6, intermediate_size=1536
-    ),
+    "minilm-l6-32": partial(_minilm, 32),
 }
 SUITE = list(WORKLOADS)
-WORKLOADS["vae-decoder"] = _vae_decoder
+WORKLOADS |= {"vae-decoder": _vae_decoder, "minilm-l6-8": partial(_minilm, 8), "mlp": _mlp}
 
 
 def load(name: str) -> Workload:
