@@ -125,6 +125,8 @@ struct Convolution {
   // For the two integer methods, from `Kernels::scale_weights`. `int16` needs no `packed`.
   const void* scaled = nullptr;
   Method method = Method::direct;
+  // [batch, channel]: factors for the input of a dense pointwise layer in fp32.
+  const float* gate = nullptr;
 };
 
 // Up to this many outputs of a linear layer are computed as dot products.

@@ -1,9 +1,15 @@
-// What the kernels of softmax and GroupNorm compute.
+// What the kernels of softmax and the norms compute.
 #pragma once
 
 #include "cpu/kernels.h"
 
 namespace intel_ext::cpu {
+
+// If they are given, a norm first writes their sum to its input, a row at a time.
+struct Addends {
+  const void* first = nullptr;
+  const void* second = nullptr;
+};
 
 // Along dense rows.
 struct Softmax {

@@ -19,6 +19,7 @@ struct Interaction;
 struct RmsNorm;
 struct Rotary;
 // normalization.h
+struct Addends;
 struct GroupNorm;
 struct Softmax;
 // quantized.h
@@ -31,6 +32,8 @@ struct WeightOnlyLinear;
 struct Twister;
 // recurrence.h
 struct LstmStep;
+// stage.h
+struct Stage;
 
 struct Kernels {
   int lanes;  // floats in a vector
@@ -51,7 +54,7 @@ struct Kernels {
   void (*mean_pool)(const Pooling&, const Threads&);
   // Multiplies each image by its own factor for each channel.
   void (*gate)(const Pooling&, const Threads&);
-  void (*layer_norm)(const LayerNorm&, const Threads&);
+  void (*layer_norm)(const LayerNorm&, const Addends&, const Threads&);
   // The epilogue alone, on sums that another library made. `sums` may be the epilogue's output.
   void (*epilogue)(const Rows& sums, int64_t rows, int64_t columns, const Epilogue&,
                    const Threads&);
@@ -87,7 +90,7 @@ struct Kernels {
   void (*integer_convolution)(const IntegerConvolution&, const Epilogue&, const Threads&);
   void (*max_pool_bytes)(const Pooling&, const Threads&);
   void (*weight_only_linear)(const WeightOnlyLinear&, const Epilogue&, const Threads&);
-  void (*rms_norm)(const RmsNorm&, const Threads&);
+  void (*rms_norm)(const RmsNorm&, const Addends&, const Threads&);
   void (*rotary)(const Rotary&, const Threads&);
   // How many times as fast as floats 16-bit integers are multiplied. 0 if they cannot be.
   double (*integer_rate)();
@@ -101,6 +104,7 @@ struct Kernels {
   // where it would lose precision.
   int64_t (*weight_gradient_pieces)(const Convolution&, const Threads&);
   bool (*weight_gradient)(const WeightGradient&, const Threads&);
+  void (*linear_stage)(const Stage&, const Threads&);
 };
 
 }  // namespace intel_ext::cpu

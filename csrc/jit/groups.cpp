@@ -88,6 +88,13 @@ bool is_check(Node* node) {
   });
 }
 
+// Whether it comes from a global pool, through nothing but fused groups.
+bool is_pooled(Value* value) {
+  Node* maker = unprofiled(value)->node();
+  if (is_fused_layer(maker) || maker->kind() == kLayoutNode) return is_pooled(maker->input(0));
+  return aten_name(maker) == "adaptive_avg_pool2d" || aten_name(maker) == "mean";
+}
+
 class Chain {
  public:
   // `head` is a stock layer with no obstacle, or one of ours that is open-ended.
@@ -210,6 +217,8 @@ class Chain {
     const bool ours_first = node->input(0) == last();
     Value* residual = unprofiled(node->input(ours_first ? 1 : 0));
     if (!residual->type()->cast<c10::TensorType>()) return;
+    // In squeeze-and-excite the residual is larger than the layer's result.
+    if (is_pooled(input()) && !is_pooled(residual)) return;
     if (is_in_place(node)) {
       if (!ours_first) return;  // `residual += y` writes to a tensor that others may read
       written_ |= is_before ? ops::kBeforeInPlace : ops::kAfterInPlace;

@@ -51,6 +51,7 @@ class INTEL_EXT_API WrittenCall {
   const Layer& layer() const { return layer_; }
   const Geometry& geometry() const { return *geometry_; }
   bool must_reset_strides(const at::Tensor& result) const;
+  bool drops_channels_last() const { return drops_channels_last_; }
   // Of the convolution alone, for operands that are not fake.
   bool stock_is_channels_last() const;
 

@@ -4,10 +4,13 @@
 #include <ATen/ops/batch_norm.h>
 #include <torch/library.h>
 
+#include "cpu/table.h"
 #include "ops/autograd/functions.h"
+#include "ops/bound_epilogue.h"
 #include "ops/channel_sums.h"
 #include "ops/host.h"
 #include "ops/layout.h"
+#include "ops/table.h"
 #include "ops/twins.h"
 
 namespace intel_ext::ops {
@@ -97,6 +100,35 @@ at::Tensor batch_norm(const at::Tensor& input, const OptionalTensor& running_mea
   e.norm_var = variance.tensor();
   return tail_with_gradient(centred, {kBatchNorm, std::move(e), true});
 }
+
+// Stock's op on running statistics, where it follows no layer, and then an activation.
+OptionalTensor norm_row(Emitter& emit, const at::Tensor& input, const OptionalTensor& weight,
+                        const OptionalTensor& bias, const OptionalTensor& mean,
+                        const OptionalTensor& variance, bool training, double, double eps, bool,
+                        std::string_view activation) {
+  Layer layer = {{}, {mean, variance, weight, bias, eps, {}, activation, {}, {}, {}}, {}};
+  if (training || input.dim() != 4 || input.is_contiguous() || !looks_channels_last(input) ||
+      !has_kernel(input, layer.epilogue, false)) {
+    return {};
+  }
+  at::Tensor out = empty_channels_last(input.sizes(), input.scalar_type(), emit);
+  const BoundEpilogue epilogue(kBatchNorm, layer, out, 1, emit);
+  const cpu::Rows sums = {input.const_data_ptr(), dtype_of(input), input.size(1)};
+  emit.launch([sums, rows = input.numel() / input.size(1), tail = epilogue.get()] {
+    kernels().epilogue(sums, rows, tail.channels, tail.folded(), threads());
+  });
+  return out;
+}
+
+const Row kBatchNormRows[] = {{"aten::batch_norm", Emit([](Emitter& emit, Stack& stack) {
+                                 stack.emplace_back("none");
+                                 return unboxed(norm_row)(emit, stack);
+                               })},
+                              // Its result stands in for the norm's too.
+                              {"program::activated_norm", Emit([](Emitter& emit, Stack& stack) {
+                                 return unboxed(norm_row)(emit, stack) &&
+                                        (stack.push_back(c10::IValue(stack[0])), true);
+                               })}};
 
 }  // namespace
 

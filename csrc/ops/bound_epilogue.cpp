@@ -1,5 +1,6 @@
 #include "ops/bound_epilogue.h"
 
+#include "cpu/stage.h"
 #include "cpu/table.h"
 #include "ops/activations.h"
 #include "ops/host.h"
@@ -7,9 +8,10 @@
 
 namespace intel_ext::ops {
 
-cpu::Epilogue Tail::folded() const {
+cpu::Epilogue Tail::folded(int64_t place) const {
   const cpu::Kernels& k = kernels();
-  thread_local std::vector<float> floats;
+  thread_local std::vector<float> places[cpu::kMostInStage];
+  std::vector<float>& floats = places[place];
   const int64_t padded = channels + cpu::kChannelPadding;
   floats.resize(std::max<size_t>(floats.size(), padded * (mean.data ? 7 : 3)));
   const auto array = [&, first = floats.data()](int index) { return first + index * padded; };

@@ -10,8 +10,8 @@ namespace intel_ext::ops {
 // An epilogue whose values for each channel are still the layer's own. They are folded into a scale
 // and a shift on every run, which takes about a microsecond and can never be stale.
 struct Tail {
-  // Its arrays are valid until this thread's next call.
-  cpu::Epilogue folded() const;
+  // Its arrays are valid until this thread's next call for that `place` in a stage.
+  cpu::Epilogue folded(int64_t place = 0) const;
 
   cpu::Epilogue epilogue;
   int64_t channels = 0;

@@ -52,26 +52,24 @@ at::Tensor our_linear(const Layer& layer, const at::Tensor& rows, at::IntArrayRe
   at::Tensor out = emit.result(sizes, layer.result_dtype());
   const BoundEpilogue epilogue(kLinear, layer, out, out.dim() - 1, emit);
 
-  if (packs_linear_weight(weight, layer.compute_dtype()) && layer.policy.prepack &&
-      can_be_watched(weight)) {
+  if (packs_weight(layer)) {
     const cpu::Filter filter = {1, inputs, outputs, 1, compute};
     const cpu::Axis tokens = {rows.size(0), rows.size(0), 1, 1, 0, 1, rows.stride(0)};
     run_on_weight(layer, {rows.const_data_ptr(), dtype_of(rows), 1, 0, {}, tokens, filter, nullptr},
                   epilogue.get(), emit);
   } else {
     const at::Tensor plain = as_rows(weight, emit);
-    cpu::Linear linear = {rows_of(rows), rows_of(plain), rows.size(0), inputs, outputs, compute};
-    if (const auto scaling = integer_scaling(weight, compute, false))
-      linear.method = kernels().choose_for_linear(linear, *scaling);
-    emit.launch([linear, tail = epilogue.get()] {
+    emit.launch([linear = linear_in_place(layer, rows, plain), tail = epilogue.get()] {
       last_method() = kernels().linear(linear, tail.folded(), threads());
     });
   }
   return out;
 }
 
-at::Tensor our_convolution(const Layer& layer, const at::Tensor& given_input, int64_t groups,
-                           const ConvolutionShape& shape, at::IntArrayRef sizes, Emitter& emit) {
+void our_convolution(const at::Tensor& out, const Layer& layer, const at::Tensor& given_input,
+                     int64_t groups, const ConvolutionShape& shape, Emitter& emit,
+                     const float* gate = nullptr) {
+  const at::IntArrayRef sizes = out.sizes();
   const at::Tensor& weight = layer.operands.weight;
   const bool readable = given_input.stride(1) == 1 || given_input.size(1) == 1;
   const at::Tensor input = readable ? given_input : to_channels_last(given_input, emit);
@@ -88,12 +86,13 @@ at::Tensor our_convolution(const Layer& layer, const at::Tensor& given_input, in
                               height.kernel * width.kernel,
                               dtype_of(layer.compute_dtype()),
                               std::max(width.stride, width.dilation) > cpu::kFarApart};
-  at::Tensor out = empty_channels_last(sizes, layer.result_dtype(), emit);
+  const BoundEpilogue epilogue(kConvolution, layer, out, 1, emit);
+  Tail tail = epilogue.get();
+  tail.epilogue.out.stride = out.stride(-1);
   run_on_weight(layer,
                 {input.const_data_ptr(), dtype_of(input), sizes[0], input.stride(0), height, width,
-                 filter, nullptr, layer.policy.winograd},
-                BoundEpilogue(kConvolution, layer, out, 1, emit).get(), emit);
-  return out;
+                 filter, nullptr, layer.policy.winograd, nullptr, cpu::Method::direct, gate},
+                tail, emit);
 }
 
 Layer up_to_norm(const Layer& layer) {
@@ -107,6 +106,39 @@ Layer up_to_norm(const Layer& layer) {
 }
 
 }  // namespace
+
+bool packs_weight(const Layer& layer) {
+  const at::Tensor& weight = layer.operands.weight;
+  return packs_linear_weight(weight, layer.compute_dtype()) && layer.policy.prepack &&
+         can_be_watched(weight);
+}
+
+cpu::Linear linear_in_place(const Layer& layer, const at::Tensor& rows, const at::Tensor& weight) {
+  cpu::Linear linear = {rows_of(rows),  rows_of(weight), rows.size(0),
+                        weight.size(1), weight.size(0),  dtype_of(layer.compute_dtype())};
+  if (const auto scaling = integer_scaling(weight, linear.compute, false))
+    linear.method = kernels().choose_for_linear(linear, *scaling);
+  return linear;
+}
+
+std::optional<at::DimVector> sizes_on_our_kernel(const Layer& layer, const Geometry& geometry) {
+  const ConvolutionShape shape = convolution_shape(layer.operands, geometry);
+  check_layer(kConvolution, layer, shape.result, shape.channel_axis());
+  const at::IntArrayRef sizes = c10::asIntArrayRefUnchecked(shape.result);
+  if (!shape.batched || sizes.size() != 4 || sizes[1] < 2 || (sizes[2] < 2 && sizes[3] < 2) ||
+      !residuals_fit(layer.epilogue, shape.result) || !has_kernels(kConvolution, layer) ||
+      convolution_route(layer, geometry) != Route::ours ||
+      !result_is_channels_last(layer.operands, geometry)) {
+    return {};
+  }
+  return at::DimVector(sizes);
+}
+
+void convolve_into(const at::Tensor& out, const Layer& layer, const Geometry& geometry,
+                   Emitter& emit, const float* gate) {
+  our_convolution(out, layer, layer.operands.input, geometry.groups,
+                  convolution_shape(layer.operands, geometry), emit, gate);
+}
 
 at::Tensor linear_cpu(const Layer& layer, Emitter& emit) {
   const at::SymDimVector shape = linear_shape(layer.operands);
@@ -142,7 +174,8 @@ at::Tensor convolution_cpu(const Layer& layer, const Geometry& geometry, Emitter
 
   at::Tensor out;
   if (const Route route = convolution_route(layer, geometry); route == Route::ours) {
-    out = our_convolution(layer, input, geometry.groups, shape, sizes, emit);
+    out = empty_channels_last(sizes, layer.result_dtype(), emit);
+    our_convolution(out, layer, input, geometry.groups, shape, emit);
   } else {
     emit.once();
     const at::Tensor x = to_channels_last(input);

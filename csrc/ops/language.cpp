@@ -8,7 +8,7 @@
 
 #include "cpu/table.h"
 #include "ops/host.h"
-#include "ops/table.h"
+#include "ops/summed_norm.h"
 
 namespace intel_ext::ops {
 namespace {
@@ -22,8 +22,8 @@ bool are_rows_of_one_dtype(std::initializer_list<const at::Tensor*> tensors) {
 }
 
 // Along the last axis. `dtype` is what the normalized rows are rounded to.
-OptionalTensor written_rms_norm(Emitter& emit, const at::Tensor& input, const at::Tensor& weight,
-                                double epsilon, at::ScalarType dtype) {
+OptionalTensor written_rms_norm(Emitter& emit, cpu::Addends addends, const at::Tensor& input,
+                                const at::Tensor& weight, double epsilon, at::ScalarType dtype) {
   if (!are_rows_of_one_dtype({&input, &weight}) || dtype != input.scalar_type() ||
       !input.is_contiguous() || weight.sizes() != at::IntArrayRef{input.size(-1)}) {
     return {};
@@ -34,14 +34,15 @@ OptionalTensor written_rms_norm(Emitter& emit, const at::Tensor& input, const at
                              out.mutable_data_ptr(),         dtype_of(input),
                              input.numel() / weight.numel(), weight.numel(),
                              static_cast<float>(epsilon)};
-  emit.launch([norm] { kernels().rms_norm(norm, threads()); });
+  emit.launch([norm, addends] { kernels().rms_norm(norm, addends, threads()); });
   return out;
 }
 
-OptionalTensor stock_rms_norm(Emitter& emit, const at::Tensor& input, at::IntArrayRef shape,
-                              const OptionalTensor& weight, std::optional<double> epsilon) {
+OptionalTensor stock_rms_norm(Emitter& emit, cpu::Addends addends, const at::Tensor& input,
+                              at::IntArrayRef shape, const OptionalTensor& weight,
+                              std::optional<double> epsilon) {
   if (!given(weight) || !epsilon || shape != weight->sizes()) return {};
-  return written_rms_norm(emit, input, *weight, *epsilon, input.scalar_type());
+  return written_rms_norm(emit, addends, input, *weight, *epsilon, input.scalar_type());
 }
 
 // `input` is [batch, head, token, feature], and the others broadcast to it. Its first half ends at
@@ -71,8 +72,10 @@ OptionalTensor rotary(Emitter& emit, const at::Tensor& input, const at::Tensor& 
   return out;
 }
 
-const Row kLanguageRows[] = {{"aten::rms_norm", stock_rms_norm},
-                             {"program::rms_norm", written_rms_norm},
+const Row kLanguageRows[] = {{"aten::rms_norm", without_sum(stock_rms_norm)},
+                             {"program::add_rms_norm.stock", with_sum(stock_rms_norm)},
+                             {"program::rms_norm", without_sum(written_rms_norm)},
+                             {"program::add_rms_norm", with_sum(written_rms_norm)},
                              {"program::rotary", rotary}};
 
 }  // namespace

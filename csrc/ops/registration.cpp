@@ -12,7 +12,7 @@
 #include "ops/device/devices.h"
 #include "ops/device/layers.h"
 #include "ops/layout.h"
-#include "ops/table.h"
+#include "ops/plain_calls.h"
 
 #define OPERANDS_SCHEMA "Tensor input, Tensor weight, Tensor? bias=None, "
 #define GEOMETRY_SCHEMA                                                              \
@@ -155,6 +155,22 @@ struct Op<Call, at::Tensor(Args...)> {
     return run_call(call, &Call::emit, emit);
   }
 
+  static bool with_call(const Emitter& emit, c10::ArrayRef<c10::IValue> arguments,
+                        c10::function_ref<bool(const Call&)> body) {
+    Stack stack = arguments.vec();
+    return call_unboxed<Args...>(stack,
+                                 [&](Args... args) -> std::optional<bool> {
+                                   Call call = Call::gather(args...);
+                                   if (is_on_device(call.layer.operands.input)) return {};
+                                   apply_autocast(call.layer, call.written, emit.in_script);
+                                   if (!call.written) return body(call);
+                                   const WrittenCall written = call.as_written();
+                                   return written.operands_fit() && written.tail_fits() &&
+                                          !written.drops_channels_last() && body(Call::of(written));
+                                 }) &&
+           stack[0].toBool();
+  }
+
   static at::Tensor device(Args... args) { return run_call<Call>(Call::gather(args...), nullptr); }
   static at::Tensor cpu(Args... args) { return run_call(Call::gather(args...), &Call::emit); }
 
@@ -200,6 +216,19 @@ const Row kLayerRows[] = {{kLinear, Op<LinearCall>::row},
                           {"intel_ext::match_layout", match_layout_row}};
 
 }  // namespace
+
+bool with_linear(const Emitter& emit, c10::ArrayRef<c10::IValue> arguments,
+                 c10::function_ref<bool(const Layer&)> body) {
+  return Op<LinearCall>::with_call(emit, arguments,
+                                   [&](const LinearCall& call) { return body(call.layer); });
+}
+
+bool with_convolution(const Emitter& emit, c10::ArrayRef<c10::IValue> arguments,
+                      c10::function_ref<bool(const Layer&, const Geometry&)> body) {
+  return Op<ConvolutionCall>::with_call(emit, arguments, [&](const ConvolutionCall& call) {
+    return body(call.layer, call.geometry);
+  });
+}
 
 bool needs_gradient(const Layer& layer) {
   const bool recording = at::GradMode::is_enabled();

@@ -15,20 +15,25 @@ using torch::jit::Stack;
 // returns false, and the op's twin runs: the stock op, or the ops that it stands for.
 using Emit = std::function<bool(Emitter&, Stack&)>;
 
+// Calls `function` with the stack's values as `Args`, and puts its result there if there is one.
+template <class... Args, class Function>
+bool call_unboxed(Stack& stack, const Function& function) {
+  TORCH_INTERNAL_ASSERT(stack.size() == sizeof...(Args));
+  auto result = [&]<size_t... I>(std::index_sequence<I...>) {
+    using c10::impl::decay_if_not_tensor, c10::impl::ivalue_to_arg;
+    return function(
+        ivalue_to_arg<typename decay_if_not_tensor<Args>::type, false>::call(stack[I])...);
+  }(std::index_sequence_for<Args...>());
+  if (result) stack.assign(1, *std::move(result));
+  return result.has_value();
+}
+
 // Of a function that takes an emitter and then the op's arguments, and returns an optional result.
 template <class Result, class... Args>
 Emit unboxed(std::optional<Result> (*function)(Emitter&, Args...)) {
   return [function](Emitter& emit, Stack& stack) {
-    TORCH_INTERNAL_ASSERT(stack.size() == sizeof...(Args));
-    std::optional<Result> result = [&]<size_t... I>(std::index_sequence<I...>) {
-      return function(emit,
-                      c10::impl::ivalue_to_arg<typename c10::impl::decay_if_not_tensor<Args>::type,
-                                               false>::call(stack[I])...);
-    }(std::index_sequence_for<Args...>());
-    if (!result) return false;
-    stack.clear();
-    stack.emplace_back(*std::move(result));
-    return true;
+    return call_unboxed<Args...>(
+        stack, [&](auto&&... args) { return function(emit, std::move(args)...); });
   };
 }
 

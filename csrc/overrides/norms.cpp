@@ -4,6 +4,7 @@
 #include "cpu/table.h"
 #include "ops/channel_sums.h"
 #include "ops/checks.h"
+#include "ops/summed_norm.h"
 #include "overrides/kernels.h"
 
 namespace intel_ext::overrides {
@@ -27,11 +28,9 @@ std::optional<at::ScalarType> dtype_of_parameters(at::ScalarType dtype, at::IntA
   return parameter_dtype;
 }
 
-}  // namespace
-
-std::optional<Triple> layer_norm(Emitter& emit, const at::Tensor& input, at::IntArrayRef shape,
-                                 const OptionalTensor& weight, const OptionalTensor& bias,
-                                 double epsilon) {
+std::optional<Triple> normalize(Emitter& emit, cpu::Addends addends, const at::Tensor& input,
+                                at::IntArrayRef shape, const OptionalTensor& weight,
+                                const OptionalTensor& bias, double epsilon) {
   const at::ScalarType dtype = input.scalar_type();
   const int64_t leading = input.dim() - shape.size();
   if (!is_readable(input, dtype) || shape.empty() || leading < 0 ||
@@ -60,8 +59,16 @@ std::optional<Triple> layer_norm(Emitter& emit, const at::Tensor& input, at::Int
                                mean.numel(),
                                input.numel() / mean.numel(),
                                static_cast<float>(epsilon)};
-  emit.launch([norm] { ops::kernels().layer_norm(norm, threads()); });
+  emit.launch([norm, addends] { ops::kernels().layer_norm(norm, addends, threads()); });
   return results;
+}
+
+}  // namespace
+
+std::optional<Triple> layer_norm(Emitter& emit, const at::Tensor& input, at::IntArrayRef shape,
+                                 const OptionalTensor& weight, const OptionalTensor& bias,
+                                 double epsilon) {
+  return normalize(emit, {}, input, shape, weight, bias, epsilon);
 }
 
 std::optional<Triple> group_norm(const at::Tensor& input, const OptionalTensor& weight,
@@ -107,10 +114,10 @@ OptionalTensor softmax(Emitter& emit, const at::Tensor& input, int64_t axis, boo
 
 namespace {
 
-OptionalTensor layer_norm_row(Emitter& emit, const at::Tensor& input, at::IntArrayRef shape,
-                              const OptionalTensor& weight, const OptionalTensor& bias,
-                              double epsilon, bool) {
-  auto results = layer_norm(emit, input, shape, weight, bias, epsilon);
+OptionalTensor layer_norm_row(Emitter& emit, cpu::Addends addends, const at::Tensor& input,
+                              at::IntArrayRef shape, const OptionalTensor& weight,
+                              const OptionalTensor& bias, double epsilon, bool) {
+  auto results = normalize(emit, addends, input, shape, weight, bias, epsilon);
   return results ? OptionalTensor(std::get<0>(*std::move(results))) : std::nullopt;
 }
 
@@ -119,7 +126,8 @@ OptionalTensor softmax_row(Emitter& emit, const at::Tensor& input, int64_t axis,
   return softmax(emit, input, axis, dtype && dtype != input.scalar_type());
 }
 
-const ops::Row kNormRows[] = {{"aten::layer_norm", layer_norm_row},
+const ops::Row kNormRows[] = {{"aten::layer_norm", ops::without_sum(layer_norm_row)},
+                              {"program::add_layer_norm", ops::with_sum(layer_norm_row)},
                               {"aten::softmax.int", softmax_row}};
 
 }  // namespace

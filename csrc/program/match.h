@@ -23,9 +23,17 @@ class Editor {
   // Whether a node strictly between these two may write to the elements of `r`.
   bool may_be_written(Register r, int32_t first, int32_t last) const;
 
-  // Gathers `members` at the place of the last, behind `node`, which stands for them.
-  void replace(std::vector<int32_t> members, Node node);
+  // Whether the node would do the same at the earlier `place`, where `others` are too.
+  bool can_move_up(int32_t node, int32_t place, const std::vector<int32_t>& others) const;
+
+  // Gathers `members` behind `node`, which stands for them, at the place of the first or the last.
+  void replace(std::vector<int32_t> members, Node node, bool at_first = false);
   void insert(int32_t place, Node node);
+  // Puts these nodes, which lie ahead of `place`, behind it.
+  void put_off(const std::vector<int32_t>& nodes, int32_t place);
+
+  // How often the register's elements may be read.
+  int32_t element_reads(Register r) const { return reads[r] - questions_[r]; }
 
   Graph& graph;
   std::vector<int32_t> maker;  // -1 for an input or a literal
@@ -36,6 +44,8 @@ class Editor {
   void index();
   // `r`, and the earlier registers whose memory it may share.
   std::set<Register> origins(Register r) const;
+
+  std::vector<int32_t> questions_;  // those of the reads that ask only for sizes or strides
 };
 
 class Match {
@@ -52,12 +62,23 @@ class Match {
   // for a row that the table lacks.
   bool replace(const std::string& name, Registers operands, ops::Emit emit = nullptr);
 
+  // The same, for a row that goes on to return a tensor with the sizes and strides of each of the
+  // `unmade`. Others may then ask about those, though not read them.
+  bool replace_with_stand_ins(const std::string& name, Registers operands, const Registers& unmade);
+
+  // The same for a norm, whose first operand is its input. If that is a sum, the row `with_sum`
+  // makes it too.
+  bool replace_norm(const std::string& name, const std::string& with_sum, Registers operands);
+
   Editor& editor;
 
  private:
+  bool stands_alone(const Registers& operands, const Registers& unmade = {}) const;
+
   std::vector<int32_t> members_;
 };
 
+bool is_plain_sum(const Editor& editor, const Registers* operands);
 bool is_named(const Node& node, std::initializer_list<std::string_view> names);
 
 }  // namespace intel_ext::program

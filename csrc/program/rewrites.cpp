@@ -6,9 +6,11 @@
 #include <cmath>
 #include <map>
 
+#include "cpu/stage.h"
 #include "ops/as_written.h"
 #include "ops/checks.h"
 #include "ops/layout.h"
+#include "ops/plain_calls.h"
 #include "program/match.h"
 
 namespace intel_ext::program {
@@ -19,10 +21,6 @@ template <class Body>
 bool either_way(const Match& match, const Registers& operands, const Body& body) {
   Match first = match, second = match;
   return body(first, operands[0], operands[1]) || body(second, operands[1], operands[0]);
-}
-
-bool is_plain_sum(const Editor& e, const Registers* operands) {
-  return operands && operands->size() == 3 && e.number((*operands)[2]) == 1.0;
 }
 
 bool is_last_axis(const Editor& e, Register axes) {
@@ -63,10 +61,18 @@ bool rms_norm(Match& match) {
                  if (narrow && !widen && !e.is_int((*narrow)[1], {int64_t(at::kFloat)}))
                    return false;
                  const Register epsilon = e.graph.new_register(*e.number((*sum)[1]));
-                 return m.replace("program::rms_norm",
-                                  {widen ? (*widen)[0] : wide, weight, epsilon, dtype});
+                 return m.replace_norm("program::rms_norm", "program::add_rms_norm",
+                                       {widen ? (*widen)[0] : wide, weight, epsilon, dtype});
                });
       });
+}
+
+// One of stock's norms, after a residual sum.
+bool summed_norm(Match& m) {
+  const bool is_rms = is_named(m.last(), {"aten::rms_norm"});
+  return (is_rms || is_named(m.last(), {"aten::layer_norm"})) &&
+         m.replace_norm("", is_rms ? "program::add_rms_norm.stock" : "program::add_layer_norm",
+                        m.last().operands);
 }
 
 // x * cos + cat((-x[..., half:], x[..., :half]), -1) * sin
@@ -224,6 +230,88 @@ bool padding(Match& m) {
   return m.replace(ops::kConvolution, operands, std::bind_front(convolve_padded, m.last().op.emit));
 }
 
+// A BatchNorm and its activation ahead of a layer, as in DenseNet.
+bool activated_norm(Match& m) {
+  const Node& last = m.last();
+  if (last.operands.size() != 1) return false;
+  for (const std::string name : {"relu", "silu", "hardswish", "mish"}) {
+    if (!is_named(last, {"aten::" + name, "aten::" + name + "_"})) continue;
+    const Registers* norm = m.take(last.operands[0], {"aten::batch_norm"});
+    if (!norm) return false;
+    Registers operands = *norm;
+    operands.push_back(m.editor.graph.new_register(name));
+    return m.replace_with_stand_ins("program::activated_norm", operands, {last.operands[0]});
+  }
+  return false;
+}
+
+// A product that a convolution alone reads, as at the end of squeeze-and-excite.
+bool gate(Match& m) {
+  if (!is_named(m.last(), {ops::kConvolution})) return false;
+  Registers operands = m.last().operands;
+  const Registers* product = m.take(operands[0], {"aten::mul.Tensor"});
+  if (!product) return false;
+  operands[0] = (*product)[0];
+  operands.push_back((*product)[1]);
+  return m.replace_with_stand_ins("program::gated_convolution", operands, {m.last().operands[0]});
+}
+
+// Convolutions that a `cat` alone reads.
+bool cat_in_place(Match& m) {
+  Editor& e = m.editor;
+  const Registers* pieces = is_named(m.last(), {"aten::cat"})
+                                ? m.take(m.last().operands[0], {"prim::ListConstruct"})
+                                : nullptr;
+  if (!pieces || !e.is_int(m.last().operands[1], {1, -3})) return false;
+  Registers operands = {m.last().operands[1]}, unmade;
+  for (const Register piece : *pieces) {
+    const Registers* layer =
+        e.element_reads(piece) == 1 ? m.take(piece, {ops::kConvolution}) : nullptr;
+    operands.push_back(layer ? e.graph.new_register(IValue()) : piece);
+    if (!layer) continue;
+    operands.insert(operands.end(), layer->begin(), layer->end());
+    unmade.push_back(piece);
+  }
+  return !unmade.empty() && m.replace_with_stand_ins("program::cat_in_place", operands, unmade);
+}
+
+// Those that read one input run as one stage, in the place of the first.
+void join_linear_layers(Editor& e) {
+  const std::vector<Node>& nodes = e.graph.nodes;
+  const auto is_layer = [&](int32_t i) {
+    return !e.is_taken[i] && is_named(nodes[i], {ops::kLinear});
+  };
+  for (int32_t first = 0; first < std::ssize(nodes); ++first) {
+    if (!is_layer(first) || e.reads[nodes[first].operands[0]] < 2) continue;
+    std::vector<int32_t> members = {first};
+    for (int32_t i = first + 1; i < std::ssize(nodes) && std::ssize(members) < cpu::kMostInStage;
+         ++i) {
+      if (!is_layer(i) || nodes[i].operands[0] != nodes[first].operands[0]) continue;
+      // Only a residual may be another's result.
+      bool fits = e.can_move_up(i, first, members);
+      for (size_t k = 0; k < ops::kLinearArguments; ++k) {
+        fits &= std::ranges::count(ops::kLinearResiduals, k) ||
+                !std::ranges::count(members, e.maker[nodes[i].operands[k]]);
+      }
+      if (fits) members.push_back(i);
+    }
+    if (members.size() < 2) continue;
+    Node stage = {
+        {"program::linear_stage", Kind::compute, ops::find_row("program::linear_stage")}, {}, {}};
+    for (const int32_t member : members) {
+      for (const Register r : nodes[member].operands) {
+        const auto earlier = std::ranges::find(stage.results, r);
+        stage.operands.push_back(
+            earlier == stage.results.end()
+                ? r
+                : e.graph.new_register(int64_t{earlier - stage.results.begin()}));
+      }
+      stage.results.push_back(nodes[member].results[0]);
+    }
+    e.replace(members, std::move(stage), /*at_first=*/true);
+  }
+}
+
 // A boolean mask that several layers' attention reads is made an addend ahead of the first.
 void convert_masks_once(Editor& e) {
   constexpr size_t kMask = 3;
@@ -256,12 +344,14 @@ void convert_masks_once(Editor& e) {
 void rewrite(Graph& graph) {
   Editor editor(graph);
   spare_layout_questions(editor);
-  for (const auto rule : {rms_norm, rotary, attention, padding}) {
+  for (const auto rule :
+       {rms_norm, summed_norm, rotary, attention, padding, activated_norm, gate, cat_in_place}) {
     for (size_t i = 0; i < graph.nodes.size(); ++i) {
       if (Match match(editor, i); !editor.is_taken[i]) rule(match);
     }
   }
   convert_masks_once(editor);
+  join_linear_layers(editor);
 }
 
 }  // namespace intel_ext::program

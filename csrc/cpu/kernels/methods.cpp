@@ -99,15 +99,20 @@ Method linear(const Linear& l, const Epilogue& epilogue, const Threads& threads)
   if (has_few_outputs(l)) {
     few_output_linear(l, epilogue, threads);
   } else if (has_few_rows(l)) {
-    few_row_linear(l, epilogue, threads);
-  } else if (many_row_linear(l, epilogue, threads)) {
+    few_row_linear({1, &l, &epilogue}, threads);
+  } else if (many_row_linear({1, &l, &epilogue}, threads)) {
     return l.method;
   } else {
     Linear in_floats = l;
     in_floats.method = Method::direct;
-    many_row_linear(in_floats, epilogue, threads);
+    many_row_linear({1, &in_floats, &epilogue}, threads);
   }
   return Method::direct;
+}
+
+void linear_stage(const Stage& stage, const Threads& threads) {
+  if (has_few_rows(stage.layers[0])) return few_row_linear(stage, threads);
+  many_row_linear(stage, threads);
 }
 
 }  // namespace intel_ext::cpu::INTEL_EXT_TARGET

@@ -12,6 +12,7 @@ namespace intel_ext::cpu::INTEL_EXT_TARGET {
 // These are called from nowhere else.
 Method convolution(const Convolution&, const Epilogue&, const Threads&);
 Method linear(const Linear&, const Epilogue&, const Threads&);
+void linear_stage(const Stage&, const Threads&);
 Method choose_for_convolution(const Convolution&, Scaling);
 Method choose_for_linear(const Linear&, Scaling);
 int64_t weight_gradient_pieces(const Convolution&, const Threads&);
@@ -34,7 +35,7 @@ void survey(const IntegerWeight&, Survey*);
 void integer_convolution(const IntegerConvolution&, const Epilogue&, const Threads&);
 void max_pool_bytes(const Pooling&, const Threads&);
 void weight_only_linear(const WeightOnlyLinear&, const Epilogue&, const Threads&);
-void rms_norm(const RmsNorm&, const Threads&);
+void rms_norm(const RmsNorm&, const Addends&, const Threads&);
 void rotary(const Rotary&, const Threads&);
 bool few_query_attention(const Attention&, const Threads&);
 
@@ -91,6 +92,7 @@ extern const Kernels kKernels = {kLanes,
                                  scaled_bytes,
                                  scale_weights,
                                  weight_gradient_pieces,
-                                 weight_gradient};
+                                 weight_gradient,
+                                 linear_stage};
 
 }  // namespace intel_ext::cpu::INTEL_EXT_TARGET

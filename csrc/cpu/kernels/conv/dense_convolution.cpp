@@ -58,6 +58,7 @@ struct Plan {
         panels(c.filter),
         scaled_panels(c.filter, Method::int16),
         scaled(c.method == Method::int16),
+        image_pixels(convolution.height.output * convolution.width.output),
         tile_height(tile_rows(panels.width / kLanes)),
         widen(!scaled && !uses_pairs(c.filter.compute) && c.filter.compute != Dtype::f32),
         steps(scaled ? scaled_panels.blocks.steps : panels.steps),
@@ -107,6 +108,7 @@ struct Plan {
   Panels panels;
   ScaledPanels scaled_panels;
   bool scaled;
+  int64_t image_pixels;
   int64_t tile_height;
   bool widen;  // weights from 16 bits to fp32, a slab at a time
   int64_t steps;
@@ -135,6 +137,7 @@ class Worker {
       take(sums_, pixels_in(plan.shape) * panels_.width * sizeof(float));
       take(widened_, plan.widen ? plan.slab_steps * panels_.width * sizeof(float) : 0);
       take(patch_memory_, plan.scaled ? windows_.bytes() : patch_.bytes());
+      take(gated_, plan.c.gate ? pixels_in(plan.shape) * gated_stride() * sizeof(float) : 0);
       take(pixels_, pixels_in(plan.shape) * sizeof(char*));
     });
   }
@@ -157,7 +160,23 @@ class Worker {
     pixel_count_ = pixels_in(block);
     if (plan_.scaled) return windows_.fill({first_pixel_, pixel_count_}, patch_memory_, pixels_);
     patch_.fill(block, group_, patch_memory_, pixels_);
+    if (c.gate) gate_pixels();
     return true;
+  }
+
+  int64_t gated_stride() const { return round_up(plan_.c.filter.inputs, kLanes); }
+
+  void gate_pixels() {
+    const int64_t channels = plan_.c.filter.inputs;
+    for (int64_t i = 0; i < pixel_count_; ++i) {
+      const float* gate = plan_.c.gate + (first_pixel_ + i) / plan_.image_pixels * channels;
+      const float* from = reinterpret_cast<const float*>(pixels_[i]);
+      float* to = gated_ + i * gated_stride();
+      int64_t j = 0;
+      for (; j + kLanes <= channels; j += kLanes) store(to + j, load(from + j) * load(gate + j));
+      for (; j < channels; ++j) to[j] = from[j] * gate[j];
+      pixels_[i] = reinterpret_cast<const char*>(to);
+    }
   }
 
   Span steps_of(int64_t slab) const {
@@ -277,6 +296,7 @@ class Worker {
   float* sums_;
   char* widened_;
   char* patch_memory_;
+  float* gated_;
   const char** pixels_;
   Run runs_[kMostSlabSteps];
 

@@ -5,6 +5,7 @@
 #include "cpu/kernels/isa/copy.h"
 #include "cpu/kernels/isa/partition.h"
 #include "cpu/kernels/matmul/epilogue.h"
+#include "cpu/kernels/matmul/strips.h"
 
 namespace intel_ext::cpu::INTEL_EXT_TARGET {
 namespace {
@@ -13,21 +14,35 @@ namespace {
 // registers.
 constexpr int kOutputsAtOnce = 4;
 constexpr int kRowsAtOnce = kRegisters == 32 ? 4 : 2;
-constexpr int64_t kStrip = 32;  // outputs in a task
+constexpr int64_t kStrip = 32;   // outputs in a task
+constexpr int64_t kLead = 4096;  // bytes of weights that are on their way, at least
 
 struct Dots {
   const float* input;  // rows padded with zeros to whole vectors
   int64_t input_stride;
   const char* weights[kOutputsAtOnce];
-  int64_t ahead;  // bytes from a weight row to the one that takes its place next
+  Prefetch prefetch;  // a step is one vector of one weight row
   int64_t length;
   Dtype rounding;
   float* sums;  // [row][kStrip]
 };
 
+// Lane i is the sum of the lanes of `each[i]`.
+template <int kBit = kLanes / 2>
+INTEL_EXT_INLINE Vec sum_each(Vec (&each)[kLanes]) {
+  INTEL_EXT_UNROLL
+  for (int i = 0; i < kBit; ++i) {
+    trade_lanes<kBit>(each[i], each[i + kBit]);
+    each[i] += each[i + kBit];
+  }
+  if constexpr (kBit > 1) return sum_each<kBit / 2>(each);
+  return each[0];
+}
+
 template <Dtype kWeight, int kRows>
 void dot(const Dots& shared) {
   const Dots d = shared;
+  const char* ahead = d.prefetch.address;
   Vec sums[kRows][kOutputsAtOnce];
   INTEL_EXT_UNROLL
   for (int i = 0; i < kRows * kOutputsAtOnce; ++i)
@@ -36,10 +51,9 @@ void dot(const Dots& shared) {
     Vec w[kOutputsAtOnce];
     INTEL_EXT_UNROLL
     for (int j = 0; j < kOutputsAtOnce; ++j) {
-      const char* at = element(d.weights[j], kWeight, k);
-      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + d.ahead),
-                         0, 2);
-      w[j] = round_to(load(at, kWeight, count), d.rounding);
+      __builtin_prefetch(ahead, 0, 2);
+      ahead += d.prefetch.per_step;
+      w[j] = round_to(load(element(d.weights[j], kWeight, k), kWeight, count), d.rounding);
     }
     INTEL_EXT_UNROLL
     for (int i = 0; i < kRows; ++i) {
@@ -51,10 +65,23 @@ void dot(const Dots& shared) {
   int64_t k = 0;
   for (; k + kLanes <= d.length; k += kLanes) vector(k, kLanes);
   if (k < d.length) vector(k, d.length - k);
+  constexpr int kRowsInVector = kLanes / kOutputsAtOnce;
   INTEL_EXT_UNROLL
-  for (int i = 0; i < kRows; ++i) {
+  for (int first = 0; first < kRows; first += kRowsInVector) {
+    Vec each[kLanes];
     INTEL_EXT_UNROLL
-    for (int j = 0; j < kOutputsAtOnce; ++j) d.sums[i * kStrip + j] = sum_lanes(sums[i][j]);
+    for (int n = 0; n < kLanes; ++n) {
+      const int i = first + n / kOutputsAtOnce;
+      each[n] = i < kRows ? sums[i][n % kOutputsAtOnce] : Vec{};
+    }
+    float totals[kLanes];
+    store(totals, sum_each(each));
+    INTEL_EXT_UNROLL
+    for (int i = first; i < first + kRowsInVector; ++i) {
+      if (i >= kRows) continue;
+      __builtin_memcpy(d.sums + i * kStrip, totals + (i - first) * kOutputsAtOnce,
+                       kOutputsAtOnce * sizeof(float));
+    }
   }
 }
 
@@ -66,54 +93,66 @@ void dot_rows(const Dots& dots, Dtype weight, int64_t rows) {
   with_dtype(weight, [&](auto dtype) { dot<decltype(dtype)::kDtype, kRows>(dots); });
 }
 
-// Passes strips of the `many` rows of `streamed` over the `few` of `held`. `use(strip, sums)` gets
-// their products as [few][kStrip].
+// Passes strips of each layer's weight over the few rows of the input. `use(layer, strip, sums)`
+// gets their products as [row][kStrip].
 template <class Use>
-void all_dots(const Linear& l, const Rows& held, int64_t few, const Rows& streamed, int64_t many,
-              const Threads& threads, const Use& use) {
-  const int64_t stride = round_up(l.inputs, kLanes);
-  const int workers = workers_for(threads, double(many) * stride / kLanes * (few + 8));
-  parallel(threads, workers, ceil_div(many, kStrip), [&](Tasks& tasks) {
-    float* input = reinterpret_cast<float*>(scratch(few * (stride + kStrip) * sizeof(float)));
-    float* sums = input + few * stride;
-    for (int64_t i = 1; i <= few; ++i) store(input + i * stride - kLanes, Vec{});
-    convert_rows({input, Dtype::f32, stride}, held, few, l.inputs, l.compute);
+void all_dots(const Stage& stage, const Threads& threads, const Use& use) {
+  const Linear& l = stage.layers[0];
+  const Strips strips(stage, kStrip);
+  const int64_t stride = round_up(l.inputs, kLanes), passes = ceil_div(l.rows, kRowsAtOnce);
+  const int workers = workers_for(threads, double(strips.outputs) * stride / kLanes * (l.rows + 8));
+  parallel(threads, workers, strips.count, [&](Tasks& tasks) {
+    float* input = reinterpret_cast<float*>(scratch(l.rows * (stride + kStrip) * sizeof(float)));
+    float* sums = input + l.rows * stride;
+    for (int64_t i = 1; i <= l.rows; ++i) store(input + i * stride - kLanes, Vec{});
+    convert_rows({input, Dtype::f32, stride}, l.input, l.rows, l.inputs, l.compute);
 
     Dots dots = {};
     dots.input_stride = stride;
     dots.length = l.inputs;
-    dots.rounding = rounding_for(streamed.dtype, l.compute);
-    for (int64_t task; (task = tasks.next()) >= 0;) {
-      const Span strip = {task * kStrip, min(kStrip, many - task * kStrip)};
+    dots.rounding = rounding_for(l.weight.dtype, l.compute);
+    const auto run = [&](int64_t layer, Span strip) {
+      const Rows& weight = stage.layers[layer].weight;
+      const int64_t row_bytes = weight.stride * size_of(weight.dtype),
+                    block_bytes = kOutputsAtOnce * row_bytes;
+      const int64_t all_bytes =
+          (stage.layers[layer].outputs - 1) * row_bytes + l.inputs * size_of(weight.dtype);
       for (int64_t at = 0; at < strip.count; at += kOutputsAtOnce) {
         for (int j = 0; j < kOutputsAtOnce; ++j) {
-          dots.weights[j] = element(streamed, strip.first + min(at + j, strip.count - 1), 0);
+          dots.weights[j] = element(weight, strip.first + min(at + j, strip.count - 1), 0);
         }
-        const bool more = strip.first + at + 2 * kOutputsAtOnce <= many;
-        dots.ahead = more ? kOutputsAtOnce * streamed.stride * size_of(streamed.dtype) : 0;
-        for (int64_t row = 0; row < few; row += kRowsAtOnce) {
+        // The passes share out the fetching, so that memory is never idle.
+        dots.prefetch = prefetch_of(weight.data, all_bytes,
+                                    (strip.first + at) * row_bytes + max(kLead, block_bytes),
+                                    block_bytes, passes * stride / kLanes * kOutputsAtOnce);
+        for (int64_t row = 0; row < l.rows; row += kRowsAtOnce) {
           dots.input = input + row * stride;
           dots.sums = sums + row * kStrip + at;
-          dot_rows(dots, streamed.dtype, few - row);
+          dot_rows(dots, weight.dtype, l.rows - row);
+          dots.prefetch.address += dots.prefetch.per_step * (stride / kLanes * kOutputsAtOnce);
         }
       }
-      use(strip, sums);
-    }
+      use(layer, strip, sums);
+      return true;
+    };
+    for (int64_t task; (task = tasks.next()) >= 0;) strips.visit(task, run);
   });
 }
 
 }  // namespace
 
-void few_row_linear(const Linear& l, const Epilogue& epilogue, const Threads& threads) {
-  const Finish finish = finish_for(epilogue);
-  all_dots(l, l.input, l.rows, l.weight, l.outputs, threads, [&](Span outputs, const float* sums) {
-    finish(epilogue, sums, kStrip, {0, outputs.first, l.rows, outputs.count});
+void few_row_linear(const Stage& stage, const Threads& threads) {
+  all_dots(stage, threads, [&](int64_t layer, Span outputs, const float* sums) {
+    const Epilogue& epilogue = stage.epilogues[layer];
+    finish_for(epilogue)(epilogue, sums, kStrip,
+                         {0, outputs.first, stage.layers[0].rows, outputs.count});
   });
 }
 
 void few_output_linear(const Linear& l, const Epilogue& epilogue, const Threads& threads) {
   const Finish finish = finish_for(epilogue);
-  all_dots(l, l.weight, l.outputs, l.input, l.rows, threads, [&](Span rows, const float* sums) {
+  const Linear traded = {l.weight, l.input, l.outputs, l.inputs, l.rows, l.compute};
+  all_dots({1, &traded, &epilogue}, threads, [&](int64_t, Span rows, const float* sums) {
     float turned[kStrip * kFewOutputs + kLanes] = {};
     transpose_rows({turned, Dtype::f32, kFewOutputs}, {sums, Dtype::f32, kStrip}, l.outputs,
                    rows.count);

@@ -8,6 +8,7 @@
 #include "cpu/kernels/isa/copy.h"
 #include "cpu/kernels/matmul/epilogue.h"
 #include "cpu/kernels/matmul/scaled_linear.h"
+#include "cpu/kernels/matmul/strips.h"
 
 namespace intel_ext::cpu::INTEL_EXT_TARGET {
 namespace {
@@ -19,15 +20,15 @@ constexpr int64_t kMostRows = 256;
 constexpr int64_t kBand = kRegisters == 32 ? 24 : 12;
 
 struct Plan {
-  Plan(const Linear& l, const Threads& threads)
+  Plan(const Stage& stage, const Linear& l, const Threads& threads)
       : scaled(l.method == Method::int16),
         blocks(l.inputs, l.compute),
         dtype(operand_dtype(l.compute)),
         step_elements(scaled ? 2 : kStepBytes / size_of(dtype)),
         steps(ceil_div(l.inputs, step_elements)),
-        strips(ceil_div(l.outputs, kStrip)),
+        strips(stage, kStrip),
         stage_weights(l.weight.dtype != dtype || l.compute != dtype || l.inputs % step_elements) {
-    workers = workers_for(threads, double(l.outputs) * steps * (ceil_div(l.rows, kLanes) + 1));
+    workers = workers_for(threads, double(strips.outputs) * steps * (ceil_div(l.rows, kLanes) + 1));
     // A block's panels should fill half of L2 at most. 64 rows are the fewest that keep the
     // weights' traffic near one byte a cycle; if those overflow, the sum is cut into slabs.
     // Workers with blocks of their own do not transpose the same rows twice, but each converts all
@@ -35,7 +36,7 @@ struct Plan {
     const bool converts = scaled || stage_weights;
     const int64_t budget = l2_bytes() * (converts ? 3 : 2) / 4 / kStepBytes;
     const int64_t share =
-        converts && l.outputs > 2 * l.rows ? l.rows + 63 : ceil_div(l.rows, workers);
+        converts && strips.outputs > 2 * l.rows ? l.rows + 63 : ceil_div(l.rows, workers);
     const int64_t most = clamp(min(budget / steps, share) / 64 * 64, 64, kMostRows);
     block_rows = even_piece(ceil_div(l.rows, kLanes), most / kLanes) * kLanes;
     width = panel_width(block_rows);
@@ -48,7 +49,7 @@ struct Plan {
   Dtype dtype;
   int64_t step_elements;
   int64_t steps;
-  int64_t strips;
+  Strips strips;
   bool stage_weights;  // they need converting, or a zero to complete their last pair
   int workers;
   int64_t block_rows;
@@ -59,12 +60,8 @@ struct Plan {
 
 class Worker {
  public:
-  Worker(const Linear& linear, const Plan& plan, const Epilogue& epilogue)
-      : l_(linear),
-        plan_(plan),
-        epilogue_(epilogue),
-        finish_(finish_for(epilogue)),
-        check_(linear) {
+  Worker(const Stage& stage, const Plan& plan)
+      : stage_(stage), l_(stage.layers[0]), plan_(plan), check_(l_) {
     carve_scratch([&](const auto& take) {
       take(panels_, plan.block_rows * plan.panel_steps * sizeof(float));
       take(sums_, kStrip * plan.block_rows * sizeof(float));
@@ -76,9 +73,17 @@ class Worker {
   }
 
   bool run(int64_t task) {
-    if (!enter_block(task / plan_.strips * plan_.block_rows)) return false;
-    const int64_t first = task % plan_.strips * kStrip;
-    const int64_t outputs = min(kStrip, l_.outputs - first);
+    const Strips& strips = plan_.strips;
+    return enter_block(task / strips.count * plan_.block_rows) &&
+           strips.visit(task % strips.count, [&](int64_t layer, Span strip) {
+             return run_strip(stage_.layers[layer], stage_.epilogues[layer], strip);
+           });
+  }
+
+ private:
+  bool run_strip(const Linear& layer, const Epilogue& epilogue, Span strip) {
+    const auto [first, outputs] = strip;
+    const Finish finish = finish_for(epilogue);
     // Integers' slabs are cut for precision and not for the cache, so a band takes them all.
     const int64_t slabs = ceil_div(plan_.steps, plan_.slab_steps),
                   at_once = plan_.scaled ? slabs : 1;
@@ -87,10 +92,10 @@ class Worker {
       for (int64_t i = 0; i < outputs; i += kBand) {
         // Each band fetches its share of the rows that the epilogue will touch.
         const int64_t from = rows_ * i / outputs, until = rows_ * min(outputs, i + kBand) / outputs;
-        if (slab == 0)
-          prefetch_region(epilogue_, {first_row_ + from, first, until - from, outputs});
+        if (slab == 0) prefetch_region(epilogue, {first_row_ + from, first, until - from, outputs});
         for (int64_t next = slab; next < slab + at_once; ++next) {
-          if (!multiply(first + i, min(kBand, outputs - i), next, sums_ + i * plan_.block_rows))
+          if (!multiply(layer, first + i, min(kBand, outputs - i), next,
+                        sums_ + i * plan_.block_rows))
             return false;
         }
       }
@@ -105,12 +110,11 @@ class Worker {
                          {turned_, Dtype::f32, kStrip}))
           return false;
       }
-      finish_(epilogue_, turned_, kStrip, region);
+      finish(epilogue, turned_, kStrip, region);
     }
     return true;
   }
 
- private:
   // The extra line keeps staged rows in different cache sets.
   int64_t staged_stride() const { return round_up(plan_.slab_steps, 16) + 16; }
   int64_t width_at(int64_t row) const { return min(plan_.width, round_up(rows_, kLanes) - row); }
@@ -167,27 +171,28 @@ class Worker {
   }
 
   // One slab of `height` outputs, for every row of the block.
-  bool multiply(int64_t output, int64_t height, int64_t slab, float* sums) const {
+  bool multiply(const Linear& layer, int64_t output, int64_t height, int64_t slab,
+                float* sums) const {
     const int64_t step = slab * plan_.slab_steps, steps = min(plan_.slab_steps, plan_.steps - step);
-    Rows weights = {element(l_.weight, output, step * plan_.step_elements), l_.weight.dtype,
-                    l_.weight.stride};
+    Rows weights = {element(layer.weight, output, step * plan_.step_elements), layer.weight.dtype,
+                    layer.weight.stride};
     // Meanwhile the next band is fetched; with several slabs, this one's share of the next strip.
     const int64_t row_bytes = weights.stride * size_of(weights.dtype);
     const int64_t band_bytes = height * row_bytes;
     const int64_t lead = (steps == plan_.steps || plan_.scaled ? band_bytes : kStrip * row_bytes) +
                          band_bytes * step / plan_.steps;
-    const int64_t all_bytes = (l_.outputs - 1) * row_bytes + l_.inputs * size_of(weights.dtype);
-    Prefetch prefetch = prefetch_of(l_.weight.data, all_bytes, output * row_bytes + lead,
+    const int64_t all_bytes = (layer.outputs - 1) * row_bytes + l_.inputs * size_of(weights.dtype);
+    Prefetch prefetch = prefetch_of(layer.weight.data, all_bytes, output * row_bytes + lead,
                                     band_bytes * steps / plan_.steps, steps * band_tiles_);
     float scales[kBand];
     if (plan_.scaled) {
       const ScaledRows to = {reinterpret_cast<char*>(staged_), staged_stride() * kStepBytes,
                              scales};
-      if (!scale_band(l_, {output, height}, plan_.blocks[slab], to)) return false;
+      if (!scale_band(layer, {output, height}, plan_.blocks[slab], to)) return false;
       for (int64_t i = 0; i < height; ++i) weight_squares_[slab] += double(scales[i]) * scales[i];
       weights = {staged_, Dtype::f32, staged_stride()};
     } else if (plan_.stage_weights) {
-      weights = stage(l_.weight, output, height, step, steps);
+      weights = stage(layer.weight, output, height, step, steps);
     }
 
     for (int64_t row = 0; row < rows_; row += plan_.width) {
@@ -199,10 +204,9 @@ class Worker {
     return true;
   }
 
-  const Linear& l_;
+  const Stage& stage_;
+  const Linear& l_;  // the first, for what they share
   const Plan& plan_;
-  const Epilogue& epilogue_;
-  const Finish finish_;
   const SumCheck check_;
   float* panels_;
   float* sums_;    // [output][row]
@@ -218,10 +222,12 @@ class Worker {
 
 }  // namespace
 
-bool many_row_linear(const Linear& l, const Epilogue& epilogue, const Threads& threads) {
-  const Plan plan(l, threads);
-  return parallel_while(threads, plan.workers, ceil_div(l.rows, plan.block_rows) * plan.strips,
-                        [&] { return Worker(l, plan, epilogue); });
+bool many_row_linear(const Stage& stage, const Threads& threads) {
+  const Linear& l = stage.layers[0];
+  const Plan plan(stage, l, threads);
+  return parallel_while(threads, plan.workers,
+                        ceil_div(l.rows, plan.block_rows) * plan.strips.count,
+                        [&] { return Worker(stage, plan); });
 }
 
 }  // namespace intel_ext::cpu::INTEL_EXT_TARGET

@@ -26,10 +26,11 @@ void for_rows(int64_t rows, int64_t columns, Dtype dtype, const Threads& threads
 
 }  // namespace
 
-void rms_norm(const RmsNorm& shared, const Threads& threads) {
+void rms_norm(const RmsNorm& shared, const Addends& addends, const Threads& threads) {
   for_rows(shared.rows, shared.columns, shared.dtype, threads, [&](auto dtype, int64_t row) {
     const RmsNorm n = shared;
     const int64_t first = row * n.columns;
+    add_row<decltype(dtype)::kDtype>(addends, n.input, first, n.columns);
     const float squares = sum_of(n.columns, [&](int64_t j, int64_t count) {
       const Vec x = load(element(n.input, dtype, first + j), dtype, count);
       return x * x;

@@ -30,7 +30,7 @@ void normalize_row(const LayerNorm n, int64_t row, const float* weight, const fl
 
 }  // namespace
 
-void layer_norm(const LayerNorm& n, const Threads& threads) {
+void layer_norm(const LayerNorm& n, const Addends& addends, const Threads& threads) {
   const int64_t padded = round_up(n.columns, kLanes);
   const Pieces bands(n.rows, ceil_div(8192, padded));
   parallel(threads, workers_for(threads, n.rows * (8.0 * padded / kLanes + 60)), bands.count,
@@ -47,8 +47,10 @@ void layer_norm(const LayerNorm& n, const Threads& threads) {
              with_dtype(n.dtype, [&](auto dtype) {
                for (int64_t task; (task = tasks.next()) >= 0;) {
                  const auto [first, count] = bands[task];
-                 for (int64_t i = 0; i < count; ++i)
-                   normalize_row<decltype(dtype)::kDtype>(n, first + i, weight, bias);
+                 for (int64_t row = first; row < first + count; ++row) {
+                   add_row<decltype(dtype)::kDtype>(addends, n.input, row * n.columns, n.columns);
+                   normalize_row<decltype(dtype)::kDtype>(n, row, weight, bias);
+                 }
                }
              });
            });

@@ -1,8 +1,10 @@
-// The sum of a term for each element of a row.
+// Sums along a row, and of two rows.
 #pragma once
 
+#include "cpu/kernels/isa/elements.h"
 #include "cpu/kernels/isa/partition.h"
 #include "cpu/kernels/isa/simd.h"
+#include "cpu/normalization.h"
 
 namespace intel_ext::cpu::INTEL_EXT_TARGET {
 
@@ -26,6 +28,16 @@ INTEL_EXT_INLINE float sum_of(int64_t columns, const Term& term) {
     total += lane_numbers() < count ? term(j, count) : Vec{};
   }
   return sum_lanes(total);
+}
+
+// Writes the `count` elements of `sum` from `first` on, if there are addends.
+template <Dtype kDtype>
+INTEL_EXT_INLINE void add_row(const Addends a, const void* sum, int64_t first, int64_t count) {
+  for (int64_t j = 0; a.first && j < count; j += kLanes) {
+    const Vec total = load(element(a.first, kDtype, first + j), kDtype, count - j) +
+                      load(element(a.second, kDtype, first + j), kDtype, count - j);
+    store(element(const_cast<void*>(sum), kDtype, first + j), total, kDtype, count - j);
+  }
 }
 
 }  // namespace intel_ext::cpu::INTEL_EXT_TARGET
