@@ -97,6 +97,10 @@ void run_tasks(const Threads& threads, int workers, int64_t count,
     shares[i].end = count * (i + 1) / workers;
   }
   auto job = [&](int worker) {
+    const auto is_taken = [](const Tasks::Share& s) {
+      return s.next.load(std::memory_order_relaxed) >= s.end;
+    };
+    if (is_taken(shares[worker]) && std::ranges::all_of(shares, is_taken)) return;
     Tasks tasks(shares.data(), workers, worker);
     work(context, tasks);
     if (thread_scratch.bytes > kScratchKept) thread_scratch = {};

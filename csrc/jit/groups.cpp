@@ -92,7 +92,8 @@ bool is_check(Node* node) {
 bool is_pooled(Value* value) {
   Node* maker = unprofiled(value)->node();
   if (is_fused_layer(maker) || maker->kind() == kLayoutNode) return is_pooled(maker->input(0));
-  return aten_name(maker) == "adaptive_avg_pool2d" || aten_name(maker) == "mean";
+  const std::string_view name = maker->kind().toUnqualString();  // a trace may have our namesake
+  return name == "adaptive_avg_pool2d" || name == "mean";
 }
 
 class Chain {

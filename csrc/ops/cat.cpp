@@ -5,6 +5,7 @@
 
 #include <cstring>
 
+#include "cpu/runtime.h"
 #include "ops/checks.h"
 #include "ops/cpu_ops.h"
 #include "ops/host.h"
@@ -69,12 +70,21 @@ class Concatenation {
     if (copies_.empty()) return out;
     const int64_t length = length_so_far() * unit_bytes(), rows = out.nbytes() / length;
     emit.launch([copies = copies_, to = static_cast<char*>(out.mutable_data_ptr()), length, rows] {
-      at::parallel_for(0, rows, kBytesForAThread / length + 1, [&](int64_t first, int64_t end) {
-        for (int64_t row = first; row < end; ++row) {
-          for (const PieceCopy& c : copies)
-            std::memcpy(to + row * length + c.place, c.from + row * c.stride, c.length);
+      const int64_t band = kBytesForAThread / length + 1;
+      const auto work = [&](cpu::Tasks& tasks) {
+        for (int64_t task; (task = tasks.next()) >= 0;) {
+          for (int64_t row = task * band; row < std::min(rows, (task + 1) * band); ++row) {
+            for (const PieceCopy& c : copies)
+              std::memcpy(to + row * length + c.place, c.from + row * c.stride, c.length);
+          }
         }
-      });
+      };
+      cpu::run_tasks(
+          threads(), threads().count, (rows + band - 1) / band,
+          [](const void* erased, cpu::Tasks& tasks) {
+            (*static_cast<decltype(work)*>(erased))(tasks);
+          },
+          &work);
     });
     return out;
   }

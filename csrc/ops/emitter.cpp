@@ -27,7 +27,7 @@ at::Tensor Emitter::result(at::IntArrayRef sizes, at::IntArrayRef strides, at::S
   const size_t offset = wanted_;
   const size_t lines = (bytes + cpu::kCacheLine - 1) / cpu::kCacheLine;
   if (bytes == 0 || offset + bytes > place_.size()) {
-    once();
+    steps_ = nullptr;
     at::Tensor pooled = empty_result(sizes, strides, dtype);
     wanted_ += lines * cpu::kCacheLine;
     return pooled;

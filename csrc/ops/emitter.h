@@ -28,7 +28,7 @@ class INTEL_EXT_API Emitter {
 
   // Results go into `place` while they fit.
   Emitter(Steps* steps, std::span<char> place, bool in_script)
-      : in_script(in_script), steps_(steps), place_(place) {}
+      : in_script(in_script), steps_(steps), has_only_steps_(steps), place_(place) {}
   Emitter(const Emitter&) = delete;
 
   at::Tensor result(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype);
@@ -51,21 +51,23 @@ class INTEL_EXT_API Emitter {
   }
 
   // The op does work outside its steps, so they are not to be repeated.
-  void once() { steps_ = nullptr; }
+  void once() { steps_ = nullptr, has_only_steps_ = false; }
 
   // For what a stock op made of `source`: a view, or else a copy.
   at::Tensor view_or_copy(at::Tensor made, const at::Tensor& source) {
-    if (steps_ && !made.is_alias_of(source)) once();
+    if (has_only_steps_ && !made.is_alias_of(source)) once();
     return made;
   }
 
   bool can_repeat() const { return steps_; }
+  bool has_only_steps() const { return has_only_steps_; }
   int64_t wanted_bytes() const { return wanted_; }
 
   const bool in_script;  // TorchScript's autocast has rules of its own
 
  private:
   Steps* steps_;
+  bool has_only_steps_;
   std::span<char> place_;
   int64_t wanted_ = 0;
 };

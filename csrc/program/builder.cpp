@@ -1,5 +1,6 @@
 #include "program/builder.h"
 
+#include "program/packing.h"
 #include "program/rewrites.h"
 
 namespace intel_ext::program {
@@ -45,10 +46,16 @@ int64_t Builder::work() const {
   });
 }
 
-std::shared_ptr<Program> Builder::finish(Registers outputs, bool in_script) && {
+std::shared_ptr<Program> Builder::finish(Registers outputs, bool in_script,
+                                         bool zeroes_padding) && {
   graph_.outputs = std::move(outputs);
+  std::unique_ptr<Program> packed;
+  if (std::optional<Graph> graph = with_packed_tokens(graph_, zeroes_padding)) {
+    rewrite(*graph);
+    packed = std::make_unique<Program>(*std::move(graph), in_script);
+  }
   rewrite(graph_);
-  return std::make_shared<Program>(std::move(graph_), in_script);
+  return std::make_shared<Program>(std::move(graph_), in_script, std::move(packed));
 }
 
 }  // namespace intel_ext::program

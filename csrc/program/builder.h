@@ -22,7 +22,9 @@ class INTEL_EXT_API Builder {
   // Of the nodes that do more than ask about sizes or make lists.
   int64_t work() const;
 
-  std::shared_ptr<Program> finish(Registers outputs, bool in_script) &&;
+  // `zeroes_padding` is as in packing.h.
+  std::shared_ptr<Program> finish(Registers outputs, bool in_script,
+                                  bool zeroes_padding = false) &&;
 
  private:
   Register new_register(bool is_outside, std::optional<IValue> literal = {});

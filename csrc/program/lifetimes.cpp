@@ -17,7 +17,8 @@ c10::ArrayRef<Register> shared_operands(const Node& node) {
 
 // Backwards, so that each node has heard from all that read its results before it tells its own.
 Lifetimes::Lifetimes(const Graph& graph)
-    : last_reader(graph.nodes.size()), ended(graph.nodes.size()) {
+    : last_reader(graph.nodes.size()), is_written(graph.nodes.size()), ended(graph.nodes.size()) {
+  std::vector<bool> written(graph.literals.size());
   std::vector<int32_t> memory_end(graph.literals.size(), -1), register_end = memory_end;
   for (const Register output : graph.outputs) memory_end[output] = register_end[output] = kEscapes;
   for (int32_t i = graph.nodes.size(); i-- > 0;) {
@@ -25,13 +26,17 @@ Lifetimes::Lifetimes(const Graph& graph)
     int32_t& end = last_reader[i] = i;
     for (const Register r : node.results) {
       end = std::max(end, memory_end[r]);
+      is_written[i] = is_written[i] || written[r];
       register_end[r] = std::max(register_end[r], i);
     }
     for (const Register r : node.operands) {
       memory_end[r] = std::max(memory_end[r], i);
       register_end[r] = std::max(register_end[r], i);
     }
-    for (const Register r : shared_operands(node)) memory_end[r] = std::max(memory_end[r], end);
+    for (const Register r : shared_operands(node)) {
+      memory_end[r] = std::max(memory_end[r], end);
+      written[r] = written[r] || is_written[i] || node.op.kind == Kind::write;
+    }
   }
   for (const Node& node : graph.nodes) {
     for (const Register r : node.results) {

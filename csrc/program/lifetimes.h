@@ -15,6 +15,8 @@ struct Lifetimes {
 
   // Of each node: the last node that may read the memory that it asks for, through any view.
   std::vector<int32_t> last_reader;
+  // Of each node: whether a later one may write to its results.
+  std::vector<bool> is_written;
   // Of each node: the computed registers that nothing reads after it.
   std::vector<Registers> ended;
 };

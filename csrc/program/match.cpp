@@ -1,6 +1,7 @@
 #include "program/match.h"
 
 #include "program/lifetimes.h"
+#include "program/stamp.h"
 
 namespace intel_ext::program {
 
@@ -33,11 +34,8 @@ void Editor::index() {
 std::optional<double> Editor::number(Register r) const {
   const IValue* value = literal(r);
   if (value && (value->isInt() || value->isDouble())) return value->toScalar().toDouble();
-  if (!value || !value->isTensor()) return {};
-  const at::Tensor& t = value->toTensor();
-  const bool is_number = t.defined() && t.is_cpu() && t.dim() == 0 && !t.requires_grad() &&
-                         (t.scalar_type() == at::kDouble || t.scalar_type() == at::kLong);
-  return is_number ? std::optional(t.item<double>()) : std::nullopt;
+  if (!value || !is_traced_number(*value)) return {};
+  return value->toTensor().item<double>();
 }
 
 bool Editor::is_int(Register r, std::initializer_list<int64_t> choices) const {

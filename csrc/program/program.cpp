@@ -2,10 +2,13 @@
 
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
+#include <ATen/TensorIterator.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/core/InferenceMode.h>
 #include <torch/csrc/autograd/forward_grad.h>
+
+#include <chrono>
 
 #include "cpu/runtime.h"
 #include "ops/as_written.h"
@@ -24,10 +27,18 @@ constexpr int64_t kLargestKeptWorkspace = 64 << 10;
 constexpr size_t kMostIdleFrames = 8;
 // A call that fails midway is made twice, so a program that keeps failing is seldom tried.
 constexpr int kMostFailuresInARow = 3;
-constexpr int kCallsToSitOut = 64;
+constexpr int kCallsToSitOut = 64;  // at first
+// Torch gives an op with fewer elements no threads.
+constexpr int64_t kMostSerialElements = at::internal::GRAIN_SIZE;
+
+constexpr int64_t kMostSettledElements = 16 << 10;
+
+using Clock = std::chrono::steady_clock;
+// Python must wait for the GIL to serve them, which may take 5 ms if another thread is busy.
+constexpr auto kBetweenSignals = std::chrono::milliseconds(50);
 
 // What ops' choices depend on besides their operands.
-std::array<int64_t, 9> circumstances() {
+std::array<int64_t, 10> circumstances() {
   const bool autocast = at::autocast::is_autocast_enabled(at::kCPU);
   return {reinterpret_cast<int64_t>(&ops::kernels()),
           ops::route_changes().load(),
@@ -36,8 +47,17 @@ std::array<int64_t, 9> circumstances() {
           overrides::is_live(overrides::kStockOps),
           c10::InferenceMode::is_enabled(),
           at::get_num_threads(),
+          static_cast<int64_t>(c10::get_default_dtype_as_scalartype()),
           at::globalContext().userEnabledMkldnn(),
           at::globalContext().userEnabledFlashSDP()};
+}
+
+int64_t count_elements(const IValue& value) {
+  int64_t count = value.isTensor() ? value.toTensor().numel() : 0;
+  if (value.isTensorList()) {
+    for (const IValue& item : value.toListRef()) count += count_elements(item);
+  }
+  return count;
 }
 
 bool needs_gradient(const IValue& value) {
@@ -52,10 +72,12 @@ struct Program::Frame {
   struct Binding {
     ops::Steps steps;
     uint64_t made_in = 0;  // the call, or 0 if the node must be bound again
+    bool had_no_stock_work = false, had_small_results = false;
   };
   struct Slot {
     IValue value;
-    bool lasts = false;  // it holds nothing outside the workspace, so it stays between calls
+    bool lasts = false;       // it stays between calls: it lies in the workspace, or is settled
+    bool is_settled = false;  // its elements follow from numbers alone, as a range's do
   };
 
   explicit Frame(const Graph& graph)
@@ -103,24 +125,29 @@ class Program::Call {
            std::ranges::all_of(program_.constants_, take);
   }
 
-  std::optional<Stack> run(c10::function_ref<void()> between_nodes) {
-    for (size_t i = 0, next = 0; i < graph_.nodes.size(); ++i) {
-      if (i == next) {
-        Outcome outcome = Outcome::given_up;
-        try {
-          outcome = repeat(i) ? Outcome::done : bind(i);
-        } catch (const std::exception&) {  // the host will meet it again
-        }
-        if (outcome == Outcome::given_up) {
-          counts().failed.fetch_add(1, std::memory_order_relaxed);
-          if (++program_.failures_in_a_row_ > kMostFailuresInARow)
-            program_.calls_to_sit_out_ = kCallsToSitOut;
-          return {};
-        }
-        next += 1 + (outcome == Outcome::done ? graph_.nodes[i].replaces : 0);
-        if (graph_.nodes[i].op.kind < Kind::view) between_nodes();
+  std::optional<Stack> run(c10::function_ref<void()> serve_signals) {
+    const uint64_t teams = teams_formed();
+    const auto goes_on = [&] { return place_ < graph_.nodes.size() && !has_failed_; };
+    while (goes_on()) {
+      if (teams_formed() != teams && needs_no_stock_threads()) {
+        with_team([&] {
+          do step();
+          while (goes_on() && !are_signals_due_ && needs_no_stock_threads());
+        });
+      } else {
+        step();
       }
-      for (const Register r : program_.lifetimes_.ended[i]) release(r);
+      if (std::exchange(are_signals_due_, false)) {
+        serve_signals();
+        served_ = Clock::now();
+      }
+    }
+    if (has_failed_) {
+      counts().failed.fetch_add(1, std::memory_order_relaxed);
+      const int excess =
+          place_ < program_.cheap_nodes_ ? 0 : ++program_.failures_in_a_row_ - kMostFailuresInARow;
+      if (excess > 0) program_.calls_to_sit_out_ = kCallsToSitOut << std::min(excess - 1, 6);
+      return {};
     }
     program_.failures_in_a_row_.store(0, std::memory_order_relaxed);
     frame_.stack.clear();
@@ -136,6 +163,36 @@ class Program::Call {
 
  private:
   enum class Outcome { done, left_to_originals, given_up };
+
+  void step() {
+    const size_t i = place_;
+    Outcome outcome = Outcome::given_up;
+    try {
+      outcome = repeat(i) ? Outcome::done : bind(i);
+    } catch (const std::exception&) {  // the host will meet it again
+    }
+    if ((has_failed_ = outcome == Outcome::given_up)) return;
+    place_ += 1 + (outcome == Outcome::done ? graph_.nodes[i].replaces : 0);
+    for (size_t passed = i; passed < place_; ++passed) {
+      for (const Register r : program_.lifetimes_.ended[passed]) release(r);
+    }
+    if (graph_.nodes[i].op.kind < Kind::view)
+      are_signals_due_ = Clock::now() - served_ > kBetweenSignals;
+  }
+
+  bool is_small(const Registers& registers) const {
+    int64_t elements = 0;
+    for (const Register r : registers) elements += count_elements(value_of(r));
+    return elements <= kMostSerialElements;
+  }
+
+  // Of the next node, going by its last call.
+  bool needs_no_stock_threads() const {
+    const Node& node = graph_.nodes[place_];
+    const Frame::Binding& binding = frame_.bindings[place_];
+    return node.op.kind > Kind::view || binding.had_no_stock_work ||
+           (binding.had_small_results && is_small(node.operands));
+  }
 
   const IValue& value_of(Register r) const {
     if (const int32_t input = program_.input_of_[r]; input >= 0) return inputs_[input];
@@ -161,6 +218,19 @@ class Program::Call {
     const auto offset = reinterpret_cast<uintptr_t>(value.toTensor().storage().data()) -
                         reinterpret_cast<uintptr_t>(frame_.workspace);
     return frame_.plan && offset < static_cast<uintptr_t>(frame_.plan->total);
+  }
+
+  // Whether a stock op's results will be the same for as long as its operands' stamps are.
+  bool settles(size_t i) const {
+    const Node& node = graph_.nodes[i];
+    const auto is_settled = [&](Register r) {
+      return !holds_tensor(value_of(r)) || frame_.slots[r].is_settled ||
+             (graph_.literals[r] && is_traced_number(*graph_.literals[r]));
+    };
+    int64_t elements = 0;
+    for (const IValue& result : frame_.stack) elements += count_elements(result);
+    return node.op.kind != Kind::write && !program_.lifetimes_.is_written[i] &&
+           elements <= kMostSettledElements && std::ranges::all_of(node.operands, is_settled);
   }
 
   bool repeat(size_t i) {
@@ -190,16 +260,20 @@ class Program::Call {
                          {room ? frame_.workspace + plan->offsets[i] : nullptr, size_t(room)},
                          program_.in_script_);
     Stack& stack = operands_of(node);
+    std::atomic<bool>& declines = program_.declines_[i];
     {
       std::optional<at::RecordFunction> event;
-      if (is_observed_ && node.op.kind != Kind::size) {
+      if (is_observed_ && node.op.kind != Kind::size && !declines.load(std::memory_order_relaxed)) {
         event.emplace(at::RecordScope::FUNCTION);
         if (event->isActive())
           event->before(node.op.name.substr(0, node.op.name.find('.')), &stack);
       }
       const at::AutoDispatchBelowADInplaceOrView results_are_no_views;
-      if (!node.op.emit(emitter, stack)) return {};
+      const bool is_taken = node.op.emit(emitter, stack);
+      declines.store(!is_taken, std::memory_order_relaxed);
+      if (!is_taken) return {};
     }
+    frame_.bindings[i].had_no_stock_work = emitter.has_only_steps();
     const int64_t wanted = emitter.wanted_bytes();
     bound_ += wanted > 0;
     if (wanted > room && wanted <= kLargestPlace && !escapes) {
@@ -218,12 +292,19 @@ class Program::Call {
     const bool escapes = program_.lifetimes_.last_reader[i] == Lifetimes::kEscapes;
 
     std::optional<bool> can_repeat = emit(i, escapes);
+    bool is_settled = false;
     if (!can_repeat) {
+      binding.had_no_stock_work = node.replaces;
       if (node.replaces) return Outcome::left_to_originals;
       if (!node.op.twin) return Outcome::given_up;
+      std::optional<at::DisableRecordFunctionGuard> is_no_work;
+      if (is_observed_ && node.op.kind == Kind::size) is_no_work.emplace();
       node.op.twin(operands_of(node));
       binding.steps.calls.clear();
-      can_repeat = node.op.kind >= Kind::view;  // a view that lasts is no copy
+      is_settled = !escapes && settles(i);
+      can_repeat = is_settled || node.op.kind >= Kind::view;  // a view that lasts is no copy
+      binding.had_no_stock_work = node.op.kind == Kind::view && !frame_.stack.empty() &&
+                                  frame_.stack[0].isAliasOf(value_of(node.operands[0]));
     }
     TORCH_INTERNAL_ASSERT(frame_.stack.size() == node.results.size());
     for (size_t k = 0; k < node.results.size(); ++k) {
@@ -231,9 +312,13 @@ class Program::Call {
       slot.value = std::move(frame_.stack[k]);
       if (!stamp(node.results[k])) return Outcome::given_up;
       // A caller may change a list that it gets.
-      slot.lasts = lies_in_workspace(slot.value) && !(escapes && slot.value.isList());
+      slot.lasts =
+          is_settled || (lies_in_workspace(slot.value) && !(escapes && slot.value.isList()));
+      slot.is_settled = is_settled;
+      if (is_settled && holds_tensor(slot.value)) frame_.changed_in[node.results[k]] = frame_.calls;
       *can_repeat &= slot.lasts;
     }
+    binding.had_small_results = is_small(node.results);
     // Their results' registers have just been written to.
     for (int32_t k = 1; k <= node.replaces; ++k) frame_.bindings[i + k].made_in = 0;
     if (*can_repeat) binding.made_in = frame_.calls;
@@ -247,6 +332,9 @@ class Program::Call {
   const bool is_observed_;
   const bool overrides_are_live_;
   int64_t bound_ = 0, repeated_ = 0;
+  size_t place_ = 0;  // of the next node
+  bool has_failed_ = false, are_signals_due_ = false;
+  Clock::time_point served_ = Clock::now();
 };
 
 Counts& counts() {
@@ -254,11 +342,13 @@ Counts& counts() {
   return all;
 }
 
-Program::Program(Graph graph, bool in_script)
+Program::Program(Graph graph, bool in_script, std::unique_ptr<Program> shortcut)
     : graph_(std::move(graph)),
       in_script_(in_script),
+      shortcut_(std::move(shortcut)),
       lifetimes_(graph_),
-      input_of_(graph_.literals.size(), -1) {
+      input_of_(graph_.literals.size(), -1),
+      declines_(graph_.nodes.size()) {
   for (size_t i = 0; i < graph_.inputs.size(); ++i) input_of_[graph_.inputs[i]] = i;
   const auto varies = [&](Register r) {
     return !graph_.literals[r] || holds_tensor(*graph_.literals[r]);
@@ -266,6 +356,11 @@ Program::Program(Graph graph, bool in_script)
   for (Register r = 0; r < std::ssize(graph_.literals); ++r) {
     if (graph_.literals[r] && varies(r)) constants_.push_back(r);
   }
+  const auto is_layer = [](const Node& node) {
+    return node.op.kind == Kind::compute && node.op.name.starts_with("intel_ext::");
+  };
+  cheap_nodes_ = std::min<size_t>(
+      std::ranges::find_if(graph_.nodes, is_layer) - graph_.nodes.begin(), graph_.nodes.size() / 2);
   for (const Node& node : graph_.nodes)
     std::ranges::copy_if(node.operands, std::back_inserter(varying_.emplace_back()), varies);
 }
@@ -332,7 +427,7 @@ void Program::return_frame(std::unique_ptr<Frame> frame) {
 }
 
 std::optional<Stack> Program::run(c10::ArrayRef<IValue> inputs,
-                                  c10::function_ref<void()> between_nodes) {
+                                  c10::function_ref<void()> serve_signals) {
   TORCH_CHECK(inputs.size() == graph_.inputs.size(), "intel_ext: expected ", graph_.inputs.size(),
               " inputs for a program, but got ", inputs.size());
   if (!may_run()) return {};
@@ -342,6 +437,8 @@ std::optional<Stack> Program::run(c10::ArrayRef<IValue> inputs,
                                       }))) {
     return {};
   }
+  if (auto outputs = shortcut_ ? shortcut_->run(inputs, serve_signals) : std::nullopt)
+    return outputs;
   if (calls_to_sit_out_.load(std::memory_order_relaxed) > 0) {
     --calls_to_sit_out_;
     return {};
@@ -355,7 +452,7 @@ std::optional<Stack> Program::run(c10::ArrayRef<IValue> inputs,
   Call call(*this, *frame, inputs, is_observed);
   std::optional<Stack> outputs;
   // A frame that stops midway still holds results, and is dropped.
-  if (call.takes_inputs() && !(outputs = call.run(between_nodes))) return {};
+  if (call.takes_inputs() && !(outputs = call.run(serve_signals))) return {};
   if (!is_observed) return_frame(std::move(frame));
   return outputs;
 }

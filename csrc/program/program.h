@@ -28,15 +28,17 @@ INTEL_EXT_API Counts& counts();
 
 class INTEL_EXT_API Program {
  public:
-  Program(Graph graph, bool in_script);
+  // `shortcut` has the same inputs and outputs, and is tried first.
+  Program(Graph graph, bool in_script, std::unique_ptr<Program> shortcut = nullptr);
   ~Program();
 
   // Whether nothing on this thread needs to see ops one by one.
   static bool may_run();
 
-  // Nothing if it declines. Safe from several threads. `between_nodes` may throw.
+  // Nothing if it declines. Safe from several threads. `serve_signals` is called between nodes, now
+  // and then, and may throw.
   std::optional<Stack> run(
-      c10::ArrayRef<IValue> inputs, c10::function_ref<void()> between_nodes = [] {});
+      c10::ArrayRef<IValue> inputs, c10::function_ref<void()> serve_signals = [] {});
 
   const Graph& graph() const { return graph_; }
 
@@ -49,10 +51,14 @@ class INTEL_EXT_API Program {
 
   const Graph graph_;
   const bool in_script_;
+  const std::unique_ptr<Program> shortcut_;
   const Lifetimes lifetimes_;
+  size_t cheap_nodes_ = 0;          // a failure among the first so many wastes little
   Registers constants_;             // the literals that hold tensors
   std::vector<int32_t> input_of_;   // of each register, or -1
   std::vector<Registers> varying_;  // of each node: its operands but the other literals
+  std::vector<std::atomic<bool>>
+      declines_;  // of each node: its row did last time, so a profile omits it
   std::atomic<int> failures_in_a_row_ = 0, calls_to_sit_out_ = 0;
   PoolLease lease_;
 

@@ -21,6 +21,13 @@ bool holds_tensor(const IValue& value) {
          (value.isList() && std::ranges::any_of(value.toListRef(), holds_tensor));
 }
 
+bool is_traced_number(const IValue& value) {
+  if (!value.isTensor()) return false;
+  const at::Tensor& t = value.toTensor();
+  return t.defined() && t.is_cpu() && t.dim() == 0 && !t.requires_grad() &&
+         (t.scalar_type() == at::kDouble || t.scalar_type() == at::kLong);
+}
+
 inline void Stamp::note(int64_t fact) {
   if (next_ == facts_.size()) {
     facts_.push_back(fact);

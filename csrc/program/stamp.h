@@ -7,6 +7,9 @@ namespace intel_ext::program {
 
 bool holds_tensor(const IValue& value);
 
+// Whether a literal is the tensor that a trace makes of a number.
+bool is_traced_number(const IValue& value);
+
 class Stamp {
  public:
   enum class Change {

@@ -150,7 +150,7 @@ class FusedCall {
   // For a quantized layer, whose op has no `as_written`. It takes None for the weight, and the
   // weight's parts last.
   program::Op as_op() const {
-    return {ops::kQuantizedLayer, program::Kind::compute,
+    return {is_convolution_ ? ops::kQuantizedLayer : ops::kQuantizedLinear, program::Kind::compute,
             [*this](ops::Emitter& emit, ops::Stack& stack) {
               Tensors t;
               for (size_t i = 0; i < t.size(); ++i)

@@ -8,8 +8,6 @@
 #include <torch/csrc/Layout.h>
 #include <torch/csrc/MemoryFormat.h>
 
-#include <chrono>
-
 #include "program/stock_ops.h"
 #include "python/bindings.h"
 
@@ -19,9 +17,6 @@ namespace {
 using c10::IValue;
 using program::Builder;
 using program::Registers;
-
-// Waiting for the GIL may take 5 ms, if another thread is busy.
-constexpr auto kBetweenSignals = std::chrono::milliseconds(50);
 
 IValue literal_of(py::handle value) {
   PyObject* object = value.ptr();
@@ -45,6 +40,8 @@ std::optional<IValue> input_of(PyObject* object, char type) {
     case 'T':
       return THPVariable_CheckExact(object) ? std::optional<IValue>(THPVariable_Unpack(object))
                                             : std::nullopt;
+    case 'd':
+      return THPDtype_Check(object) ? std::optional<IValue>(literal_of(object)) : std::nullopt;
     case 'b': return PyBool_Check(object) ? std::optional<IValue>(object == Py_True) : std::nullopt;
     case 'f':
       return PyFloat_CheckExact(object) ? std::optional<IValue>(PyFloat_AS_DOUBLE(object))
@@ -90,12 +87,9 @@ struct TypedProgram {
     std::optional<ops::Stack> outputs;
     {
       const py::gil_scoped_release release;
-      auto served = std::chrono::steady_clock::now();
-      outputs = program->run(inputs, [&] {
-        if (std::chrono::steady_clock::now() - served < kBetweenSignals) return;
+      outputs = program->run(inputs, [] {
         const py::gil_scoped_acquire acquire;
         if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-        served = std::chrono::steady_clock::now();
       });
     }
     if (!outputs) return py::none();
@@ -128,6 +122,8 @@ void bind_program(py::module_& module) {
     return program::pack_list(of_tensors ? c10::TypePtr(c10::TensorType::get())
                                          : c10::TypePtr(c10::IntType::get()));
   });
+  module.def("pack_indexes_op", [] { return program::pack_list(c10::OptionalType::ofTensor()); });
+  module.def("numbered_dtype", [](int number) { return static_cast<at::ScalarType>(number); });
   module.def("program_counts", [] {
     const program::Counts& c = program::counts();
     return std::tuple(c.calls.load(), c.failed.load(), c.bound.load(), c.repeated.load());
@@ -146,9 +142,10 @@ void bind_program(py::module_& module) {
       .def("mark", &Builder::mark)
       .def("go_back", &Builder::go_back)
       .def("work", &Builder::work)
-      .def("finish", [](Builder& b, Registers outputs, std::string types) {
-        return TypedProgram{std::exchange(b, {}).finish(std::move(outputs), /*in_script=*/false),
-                            std::move(types)};
+      .def("finish", [](Builder& b, Registers outputs, std::string types, bool zeroes_padding) {
+        return TypedProgram{
+            std::exchange(b, {}).finish(std::move(outputs), /*in_script=*/false, zeroes_padding),
+            std::move(types)};
       });
 }
 

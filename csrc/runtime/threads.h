@@ -1,10 +1,19 @@
 // Torch's own pool of threads, in the form that the kernels take.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include "cpu/kernels.h"
 
 namespace intel_ext {
 
 cpu::Threads threads();
+
+// Runs `body` on this thread inside one region of torch's pool, whose other threads wait for its
+// kernels' tasks. A stock op in there has no helpers.
+void with_team(c10::function_ref<void()> body);
+
+// How often this thread has called on others.
+uint64_t teams_formed();
 
 }  // namespace intel_ext

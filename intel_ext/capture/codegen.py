@@ -7,7 +7,6 @@ one refers to each directly, which is cheaper and needs no module to hold them.
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from ..program import Output, Run
@@ -34,7 +33,7 @@ class _Writer:
             return self.names[value]
         if isinstance(value, Output):
             item = f"outputs[{value.index}]"
-            return f"{self.refer(torch.Size)}({item})" if value.is_shape else item
+            return f"{self.refer(value.convert)}({item})" if value.convert else item
         if value is None or type(value) in (bool, int, str):
             return repr(value)
         if isinstance(value, list):

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FunctionType
 from typing import Any
 
@@ -17,6 +17,7 @@ from ..fusion.vocabulary import check, is_bookkeeping
 from ..program import Run, cut_into_runs
 from .codegen import to_function
 from .guards import Compiled, compile_guards, is_about_tree
+from .libraries import loaded_interfaces
 from .tracebacks import Frames, add_traced_frames
 from .tracer import Call, is_input, trace
 
@@ -27,6 +28,7 @@ class Plan:
     tree: Compiled = ()  # those of the guards that say which modules there are
     kinds: bytes | None = None  # of the inputs, if it relies on them
     has_checks: bool = False
+    checks_late: bool = False  # after a group, whose work a failure would waste
     is_assumed: bool = False  # made without inputs, and fit only to be looked at
     is_kept: bool = False
     frames: dict[int, Frames] = field(default_factory=dict)  # by the line of `function`
@@ -76,10 +78,12 @@ def plan_graph(graph: Graph, name: str, options: Options) -> Plan:
     """Uses `graph` up. The plan has no guards yet."""
     plan = Plan((), groups=rewrite(graph, options))
     if plan.groups:
-        steps = cut_into_runs(graph)
+        steps = cut_into_runs(graph, options.skip_padding)
         plan.function, plan.frames = to_function(steps, name)
         plan.programs = [step.program for step in steps if isinstance(step, Run)]
-        plan.has_checks = any(n.target is check for n in graph.nodes)
+        checks = [node for node in graph.nodes if node.target is check]
+        plan.has_checks = bool(checks)
+        plan.checks_late = any(n < checks[-1] for n in graph.nodes if checks and "group" in n.meta)
     for node in graph.nodes:
         if "callee" in node.meta:
             plan.called.append(node.meta["callee"])
@@ -96,6 +100,9 @@ def plan_graph(graph: Graph, name: str, options: Options) -> Plan:
 def make_plan(
     module: nn.Module, call: Call, options: Options, has_own_settings: Callable[[nn.Module], bool]
 ) -> Plan:
+    # TorchScript is to record a library's own code.
+    if not call.is_jit_trace:
+        call = replace(call, interfaces=loaded_interfaces())
     traced = trace(module, call, options, has_own_settings)
     plan = (
         Plan((), refusal=traced.refusal)

@@ -24,7 +24,6 @@ from .context import Observer, needs_stock_ops, observer_here, run_as_stock
 from .plan import Plan, make_plan
 from .recomputation import as_in_forward_pass
 from .tracer import Call
-from .tracer.interfaces import Interfaces
 from .variants import Key, Variants
 from .whole_graph import compile_call
 
@@ -36,14 +35,12 @@ _restored: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDict
 
 
 class Runner:
-    """Pickled models name this class and pass it its arguments: both must stay as they are."""
+    """Pickled models name this class and pass it (options, module): both must stay as they are."""
 
-    def __init__(
-        self, options: Options, module: nn.Module | None, interfaces: type[Interfaces] = Interfaces
-    ) -> None:
+    def __init__(self, options: Options, module: nn.Module | None) -> None:
         self.options = options
         self._module: Callable[[], Any] = (lambda: None) if module is None else weakref.ref(module)
-        self.trace_with(interfaces)
+        self.variants = Variants()
         self._lease = _C.PoolLease()
         _C.cover_torchvision()
         self._policy = options.policy()
@@ -51,23 +48,16 @@ class Runner:
         self._families = options.override_families()
         self._compiled: Callable[..., Any] | None = None
 
-    def trace_with(self, interfaces: type[Interfaces]) -> None:
-        """Drops the plans that were made without them."""
-        _C.HANDED_ON.update(interfaces.handed_on)  # or `_C.signature` has no kind for these
-        self.interfaces = interfaces
-        self.variants = Variants()
-
     def __reduce__(self) -> tuple[Any, ...]:
         module = self._module()
         # A class with its own `__reduce__` may need its state before it exists, as GraphModule
         # does. Its runner learns the module on the first call instead.
         cls: Any = type(module)
         plain = cls.__reduce__ is object.__reduce__ and cls.__reduce_ex__ is object.__reduce_ex__
-        interfaces = () if self.interfaces is Interfaces else (self.interfaces,)
-        return Runner, (self.options, module if plain else None, *interfaces)
+        return Runner, (self.options, module if plain else None)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Runner":
-        return Runner(self.options, memo.get(id(self._module())), self.interfaces)
+        return Runner(self.options, memo.get(id(self._module())))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self._module()
@@ -79,7 +69,7 @@ class Runner:
         # A shallow copy, such as a DataParallel replica, has this runner in its `__dict__` too.
         frame = sys._getframe(1)
         if frame.f_code is _MODULE_CALL and (caller := frame.f_locals["self"]) is not module:
-            return install(caller, self.options, self.interfaces)(*args, **kwargs)
+            return install(caller, self.options)(*args, **kwargs)
 
         observer = observer_here()
         stock = needs_stock_ops()
@@ -140,7 +130,6 @@ class Runner:
         return plan or self.variants.trace(module, key, values, self._make_plan)
 
     def _make_plan(self, module: nn.Module, call: Call) -> Plan:
-        call = dataclasses.replace(call, interfaces=self.interfaces)
         return make_plan(module, call, self.options, self._has_own_settings)
 
     def _run_whole_graph(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -185,26 +174,16 @@ def can_install(module: nn.Module) -> bool:
     )
 
 
-def install(
-    module: nn.Module, options: Options, interfaces: type[Interfaces] = Interfaces
-) -> Runner:
-    runner = vars(module)["_call_impl"] = Runner(options, module, interfaces)
+def install(module: nn.Module, options: Options) -> Runner:
+    runner = vars(module)["_call_impl"] = Runner(options, module)
     return runner
-
-
-def hand_over(module: nn.Module, interfaces: type[Interfaces]) -> None:
-    """Has the module's runner, if it has one, trace with these from now on."""
-    if (runner := runner_of(module)) and runner.interfaces is not interfaces:
-        runner.trace_with(interfaces)
 
 
 def runner_of(module: nn.Module) -> Runner | None:
     runner = vars(module).get("_call_impl")
     if not isinstance(runner, Runner):
         return None
-    return (
-        runner if runner._module() is module else install(module, runner.options, runner.interfaces)
-    )
+    return runner if runner._module() is module else install(module, runner.options)
 
 
 def uninstall(module: nn.Module) -> None:

@@ -17,8 +17,8 @@ _MOST_SHAPES = 64
 # this often at once, earns another trace every 64 calls, and runs as stock in between.
 _MOST_TRACES = 16
 _TRACES_PER_CALL = 1 / 64
-# After this many failed checks that its inputs' shapes did not foretell, a block is taken to branch
-# one way or another with each input.
+# After this many failed checks that wasted work, and that its inputs' shapes did not foretell, a
+# block is taken to branch one way or another with each input.
 _MOST_SURPRISES = 6
 
 # A signature, the mode, and whether `jit.trace` runs, or None if nothing does.
@@ -99,7 +99,8 @@ class Variants:
         plans.sort(key=lambda each: each.refusal is not None)
         if failed_on is not None:
             shapes = _shapes(failed_on)
-            self._surprises += shapes in self._by_shapes or len(plans) > _MOST_VARIANTS
+            is_dear = shapes in self._by_shapes and any(each.checks_late for each in plans)
+            self._surprises += is_dear or len(plans) > _MOST_VARIANTS
             self._by_shapes = dict([*self._by_shapes.items()][1 - _MOST_SHAPES :]) | {shapes: plan}
             if self._surprises >= _MOST_SURPRISES:
                 plans = [each for each in plans if not each.has_checks]

@@ -13,7 +13,9 @@ def fast_bert(
     optimizer: torch.optim.Optimizer | None = None,
     unpad: bool = False,
 ) -> Any:
-    """`optimize`, which needs no special case for BERT. `unpad` changes nothing."""
+    """`optimize`, which needs no special case for BERT. `unpad` is its `skip_padding`."""
     if not isinstance(unpad, bool):
         raise TypeError(f"fast_bert: unpad must be True or False, but got {unpad!r}")
-    return optimize(model, dtype) if optimizer is None else optimize(model, optimizer, dtype)
+    if optimizer is None:
+        return optimize(model, dtype, skip_padding=unpad)
+    return optimize(model, optimizer, dtype, skip_padding=unpad)

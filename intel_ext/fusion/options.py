@@ -21,6 +21,7 @@ class Options:
     winograd: bool = True
     aten_overrides: bool = True
     optimize_lstm: bool = True
+    skip_padding: bool = False
 
     def override_families(self) -> int:
         """As csrc/overrides/overrides.h numbers them."""

@@ -7,9 +7,7 @@ from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicLayer
 
 from .. import _C
-from ..capture import runner
 from ..optimize import OUR_HOOK
-from .interfaces import Transformers
 
 # Room for this many more tokens, or half as many again, makes copying rare and wastes little.
 _LEAST_SPARE = 64
@@ -117,21 +115,9 @@ class GrowingLayer(DynamicLayer):  # type: ignore[misc]
         return self.__dict__
 
 
-def _hand_interfaces_over(model: nn.Module) -> None:
-    for module in model.modules():
-        # A plain layer has no use for them, and its pickle should not need transformers.
-        if module._modules or not type(module).__module__.startswith(("torch.", "intel_ext.")):
-            runner.hand_over(module, Transformers)
-
-
 def _use_growing_layers(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
     """A forward pre-hook. Pickled models name it."""
-    if torch.compiler.is_compiling():
-        return
-    # An older pickle has only this hook, and so has a model that was at level "O0" in between.
-    if (found := runner.runner_of(model)) and found.interfaces is not Transformers:
-        _hand_interfaces_over(model)
-    if torch._C._is_tracing() or not _C.overrides_are_live():
+    if torch.compiler.is_compiling() or torch._C._is_tracing() or not _C.overrides_are_live():
         return
     for argument in (*args, *kwargs.values()):
         cache = getattr(argument, "self_attention_cache", argument)
@@ -146,7 +132,6 @@ def _use_growing_layers(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> 
 
 
 def install(model: nn.Module) -> None:
-    _hand_interfaces_over(model)
     # A wrapper, such as PEFT's, has the model inside it generate.
     for module in model.modules():
         generates = module is model or hasattr(type(module), "prepare_inputs_for_generation")

@@ -94,6 +94,8 @@ def optimize(model: Any, *args: Any, **kwargs: Any) -> Any:
             whole fp32 master weights.
         concat_linear: accepted, and changes nothing: joining layers would change the model.
         graph_mode: capture whole graphs with `torch.compile`, rather than block by block.
+        skip_padding: let a transformer leave out the tokens that its attention mask hides, even
+            where their rows are returned. Those rows are then zeros.
         sample_input: a tensor, a tuple of arguments or a dict of keywords. The model is run on it
             once, so that the first real call is as fast as the rest.
 
@@ -130,6 +132,7 @@ def _optimize(
     split_master_weight_for_bf16: bool | None = None,
     concat_linear: bool | None = None,
     graph_mode: bool | None = None,
+    skip_padding: bool = False,
     sample_input: Any = None,
 ) -> Any:
     if isinstance(model, torch.export.ExportedProgram):
@@ -157,6 +160,7 @@ def _optimize(
         aten_overrides=aten_overrides,
         optimize_lstm=optimize_lstm,
         graph_mode=False if graph_mode is None else graph_mode,
+        skip_padding=check_skip_padding("optimize", model, skip_padding),
     )
     fuses_step = _is_on(level, "fuse_update_step", fuse_update_step)
     _is_on(level, "split_master_weight_for_bf16", split_master_weight_for_bf16)
@@ -213,6 +217,14 @@ def check_model(caller: str, model: object) -> None:
         )
 
 
+def check_skip_padding(caller: str, model: nn.Module, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{caller}: skip_padding must be True or False, but got {value!r}")
+    if value and isinstance(model, torch.jit.ScriptModule):
+        raise ValueError(f"{caller}: a script module cannot hold skip_padding: pass the model")
+    return value
+
+
 def _check_not_shared(model: nn.Module) -> None:
     for name, p in model.named_parameters():
         if _C.is_plain_tensor(p) and p.is_cpu and p.requires_grad and p.is_shared():
@@ -259,8 +271,6 @@ def apply_options(model: nn.Module, options: Options | None, sample_input: Any =
     if options.weights_prepack:
         move_out_of_files(model, options.dtype)
     _install(model, options, {})
-    for module, found in earlier:
-        runner.hand_over(module, found.interfaces)
     for script in torchscript.outermost(model):
         torchscript.fuse(script, options)
     if sample_input is None:
@@ -270,5 +280,5 @@ def apply_options(model: nn.Module, options: Options | None, sample_input: Any =
     except Exception as error:
         _remove_runners(model)
         for module, found in earlier:
-            runner.install(module, found.options, found.interfaces)
+            runner.install(module, found.options)
         raise ValueError(f"optimize: the model failed on sample_input: {error}") from error

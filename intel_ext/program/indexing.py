@@ -1,9 +1,14 @@
-"""`x[...]`, of tensors as views, and of shapes and tuples."""
+"""`x[...]`, of tensors, and of shapes and tuples."""
 
 from typing import Any
 
-from .overloads import call
+from .. import _C
+from .overloads import calculate, call
 from .values import Builder, Type, is_tensor, require, type_of
+
+
+def _parts(index: Any) -> tuple[Any, ...]:
+    return index if type(index) is tuple else (index,)
 
 
 def _ends(part: slice) -> tuple[Any, Any, Any]:
@@ -33,15 +38,24 @@ def _view(builder: Builder, tensor: Any, index: tuple[Any, ...]) -> Any:
     return call(builder, "alias", view) if view is tensor else view
 
 
+def _gather(builder: Builder, tensor: Any, indexes: tuple[Any, ...]) -> Any:
+    for index in indexes:  # one without axes would select, and give a view
+        (rank,) = builder.add("aten::dim", [index], Type.INT)
+        builder.check(calculate(builder, "aten::gt", rank, 0), True)
+    (listed,) = builder.add(_C.pack_indexes_op(), indexes, Type.TENSORS)
+    return builder.add("aten::index.Tensor", [tensor, listed], Type.TENSOR)[0]
+
+
 def setitem(builder: Builder, tensor: Any, index: Any, value: Any) -> None:
     """Of a number. For a tensor, torch first drops leading axes of size 1."""
     require(is_tensor(tensor) and type_of(value) in (Type.INT, Type.FLOAT))
-    call(builder, "fill_", getitem(builder, tensor, index), value)
+    call(builder, "fill_", _view(builder, tensor, _parts(index)), value)
 
 
 def getitem(builder: Builder, sequence: Any, index: Any) -> Any:
     if is_tensor(sequence):
-        return _view(builder, sequence, index if type(index) is tuple else (index,))
+        gathers = _parts(index) and all(map(is_tensor, _parts(index)))
+        return (_gather if gathers else _view)(builder, sequence, _parts(index))
     if type(sequence) is tuple:
         require(type(index) is int and -len(sequence) <= index < len(sequence))
         return sequence[index]

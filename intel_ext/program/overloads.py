@@ -59,6 +59,8 @@ class _Parameter:
         elif self.type == "Device":
             require(isinstance(value, str | torch.device) and str(value) == "cpu")
             return torch.device("cpu")
+        elif kind is Type.DTYPE:
+            require(self.type == "ScalarType")
         else:
             require(type(value) is _CONSTANTS.get(self.type))
         return value

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from .. import _C
 from ..fusion.vocabulary import unpack
 from .layers import layer
 from .spellings import spelling_of
@@ -22,11 +23,16 @@ _EXAMPLE_TYPES: dict[type, Type] = {
     **dict.fromkeys((bool, torch.SymBool), Type.BOOL),
 }
 
+_CONVERTERS: dict[Type, Callable[[Any], Any]] = {
+    Type.SHAPE: torch.Size,
+    Type.DTYPE: _C.numbered_dtype,
+}
+
 
 @dataclass(frozen=True)
 class Output:
     index: int
-    is_shape: bool
+    convert: Callable[[Any], Any] | None  # to what Python has
 
 
 @dataclass
@@ -53,6 +59,8 @@ def _guess_type(node: Node, types: Types) -> Any:
     example = node.meta.get("example_value", node.meta.get("val"))
     if type(example) in _EXAMPLE_TYPES:
         return _EXAMPLE_TYPES[type(example)]
+    if node.target is getattr and node.args[1] not in ("T", "mT"):
+        return {"dtype": Type.DTYPE, "shape": Type.SHAPE, "ndim": Type.INT}.get(str(node.args[1]))
     first: Any = node.args[0] if node.target is operator.getitem else None
     if isinstance(first, Node) and type(types[first]) is tuple and type(node.args[1]) is int:
         return dict(enumerate(types[first])).get(node.args[1])
@@ -65,8 +73,8 @@ def _guess_type(node: Node, types: Types) -> Any:
 
 
 class _OpenRun:
-    def __init__(self, types: Types) -> None:
-        self.types = types
+    def __init__(self, types: Types, skip_padding: bool) -> None:
+        self.types, self.skip_padding = types, skip_padding
         self.builder = Builder()
         self.inputs: dict[Node, Value] = {}
         self.values: dict[Node, Any] = {}
@@ -133,7 +141,7 @@ class _OpenRun:
             if not isinstance(value, Value):
                 return tuple(map(output, value)) if type(value) is tuple else value
             registers.append(value.register)
-            return Output(len(registers) - 1, value.type is Type.SHAPE)
+            return Output(len(registers) - 1, _CONVERTERS.get(value.type))
 
         results = {
             node: output(value)
@@ -141,21 +149,21 @@ class _OpenRun:
             if not node.users.keys() <= self.values.keys()
         }
         letters = "".join(value.type.value for value in self.inputs.values())
-        program = self.builder.native.finish(registers, letters)
+        program = self.builder.native.finish(registers, letters, self.skip_padding)
         return [Run(list(self.values), program.call, list(self.inputs), results)]
 
 
-def cut_into_runs(graph: Graph) -> list[Node | Run]:
+def cut_into_runs(graph: Graph, skip_padding: bool) -> list[Node | Run]:
     """In the order in which they are to run."""
     steps: list[Node | Run] = []
     types: Types = {}
-    run = _OpenRun(types)
+    run = _OpenRun(types, skip_padding)
     for node in graph.nodes:
         if run.take(node):
             continue
         if not run.can_go_ahead(node):
             steps += run.close()
-            run = _OpenRun(types)
+            run = _OpenRun(types, skip_padding)
         steps.append(node)
         types[node] = _guess_type(node, types)
     return steps

@@ -155,6 +155,8 @@ def _count(builder: Builder, tensor: Any) -> Value:
 def _attribute(builder: Builder, tensor: Any, name: str) -> Any:
     if name in ("shape", "ndim"):
         return _size(builder, tensor) if name == "shape" else _rank(builder, tensor)
+    if name == "dtype" and is_tensor(tensor):
+        return builder.add("prim::dtype", [tensor], Type.DTYPE)[0]
     require(name in ("T", "mT"))
     return call(builder, "numpy_T" if name == "T" else name, tensor)
 

@@ -16,6 +16,7 @@ class Type(Enum):
     FLOAT = "f"
     BOOL = "b"
     SHAPE = "s"
+    DTYPE = "d"
     TENSORS = "L"  # never an input
 
 

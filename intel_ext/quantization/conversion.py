@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -12,7 +13,7 @@ from ..capture.tracer.recording import is_constant
 from ..fusion import Options
 from ..inspection.reach import hook_tables
 from ..nn.quantized import QuantizedEmbedding, QuantizedLayer, QuantizedModule, protect
-from ..optimize import apply_options, check_model
+from ..optimize import apply_options, check_model, check_skip_padding
 from ..optimize.copying import copy_model
 from .calibration import InputRounding, calibrate, needs_calibration
 from .candidates import Candidate, find_candidates, window_of
@@ -23,7 +24,12 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def quantize(
-    model: Model, config: Config, calibration: Iterable[Any] | None = None, *, inplace: bool = False
+    model: Model,
+    config: Config,
+    calibration: Iterable[Any] | None = None,
+    *,
+    inplace: bool = False,
+    skip_padding: bool = False,
 ) -> Model:
     """Returns `model` with integer layers, optimized and in eval mode. Its answers change a little.
 
@@ -33,15 +39,17 @@ def quantize(
         calibration: for `Static` and `SmoothQuant`, batches of real inputs. Each is a tensor, a
             tuple of arguments or a dict of keywords.
         inplace: change `model` itself rather than a copy. After an error it is as it was.
+        skip_padding: as for `intel_ext.optimize`.
     """
     check_arguments("quantize", model, config, inplace)
+    check_skip_padding("quantize", model, skip_padding)
     candidates = find_candidates("quantize", model, config)
     inputs = None
     if needs_calibration(config):
         inputs = calibrate(model, candidates, config, calibration)
     elif calibration is not None:
         raise ValueError(f"quantize: {type(config).__name__} takes no calibration")
-    return convert_layers(model, candidates, config, inputs, inplace)
+    return convert_layers(model, candidates, config, inputs, inplace, skip_padding)
 
 
 def check_arguments(caller: str, model: object, config: object, inplace: object) -> None:
@@ -61,6 +69,7 @@ def convert_layers(
     config: Config,
     inputs: dict[str, InputRounding] | None,
     inplace: bool,
+    skip_padding: bool = False,
 ) -> Model:
     """With `inputs`, only the layers that it names."""
     tables = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
@@ -73,7 +82,7 @@ def convert_layers(
                 layers[c.module] = _layer(c, config, inputs and inputs[c.name], is_table, shared)
     if isinstance(config, WeightOnly) and not config.skip:
         _warn_of_floats(model, layers)
-    return assemble(model, layers, None if inplace else {})
+    return assemble(model, layers, None if inplace else {}, skip_padding)
 
 
 def _warn_of_floats(model: nn.Module, layers: dict[nn.Module, QuantizedModule]) -> None:
@@ -135,7 +144,10 @@ def _layer(
 
 
 def assemble(
-    model: Model, layers: dict[nn.Module, QuantizedModule], memo: dict[int, Any] | None
+    model: Model,
+    layers: dict[nn.Module, QuantizedModule],
+    memo: dict[int, Any] | None,
+    skip_padding: bool = False,
 ) -> Model:
     """Puts each layer in place of its key. With a `memo` for `deepcopy`, it does so in a copy."""
     found = runner.runner_of(model)
@@ -154,6 +166,7 @@ def assemble(
         for name, value in vars(old).items():
             if not name.startswith("_") and is_constant(value) and not hasattr(new, name):
                 setattr(new, name, value)  # `in_features`, say
-    apply_options(model.eval(), found.options if found else Options())
+    options = found.options if found else Options()
+    apply_options(model.eval(), replace(options, skip_padding=options.skip_padding or skip_padding))
     protect(model)
     return model

@@ -176,7 +176,7 @@ def test_channels_last_is_used_between_convolutions(no_grad, switch):
     optimized = intel_ext.optimize(model, channels_last=switch)
     with torch.profiler.profile(record_shapes=True) as profile:
         optimized(image())
-    pool = next(event for event in profile.events() if event.name == "intel_ext::max_pool2d")
+    pool = next(event for event in profile.events() if event.name == "aten::max_pool2d")
     assert (pool.structured_input_strides[0][1] == 1) == switch
 
 

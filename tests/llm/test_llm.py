@@ -12,7 +12,6 @@ from reference import assert_close
 
 import intel_ext
 from intel_ext import llm
-from intel_ext.capture.runner import Runner
 from intel_ext.llm.cache import GrowingLayer
 from intel_ext.quantization import Dynamic, Static, WeightOnly
 
@@ -186,21 +185,12 @@ def test_what_is_made_of_the_model_is_traced_as_it_is(remake):
     assert traced_layers(remake(llm.optimize(build("llama")))) == 2
 
 
-def test_a_pickle_that_names_only_the_hook_is_traced_whole_too(monkeypatch):
-    fast = llm.optimize(build("llama"))
-    with monkeypatch.context() as older:
-        older.setattr(Runner, "__reduce__", lambda self: (Runner, (self.options, self._module())))
-        loaded = pickle.loads(pickle.dumps(fast))
-    assert_same_text(generate(loaded), generate(fast))
-    assert traced_layers(loaded) == 2
-
-
-def test_other_models_are_traced_as_if_it_had_never_been_called():
+def test_plain_optimize_traces_whole_layers_too():
     model = build("llama")
-    fast, other = llm.optimize(model), intel_ext.optimize(model)
-    assert (traced_layers(fast), traced_layers(other)) == (2, 0)
-    assert_same_text(generate(other), generate(model))
-    assert b"intel_ext.llm" not in pickle.dumps((other, fast.lm_head))
+    fast = intel_ext.optimize(model)
+    assert_same_text(generate(fast), generate(model))
+    assert traced_layers(fast) == 2
+    assert b"intel_ext.llm" not in pickle.dumps(fast)
 
 
 def test_restore_leaves_a_users_wrapper_of_our_hook():

@@ -4,12 +4,13 @@ import pytest
 import reference
 import torch
 import torch.nn.functional as F
+from blocks import block, image, ops_run
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import DTYPES, assert_close
 from strategies import size, tails, tensor
 
-from intel_ext import _C
+import intel_ext
 from intel_ext.quantization.weights import round_weight
 
 ops = torch.ops.intel_ext
@@ -334,18 +335,31 @@ def test_bad_arguments_are_named(change, message):
         ops.quantized_layer(**call | change)
 
 
+def rotary(x, cos, sin):
+    half = x.shape[-1] // 2
+    return x * cos + torch.cat((-x[..., half:], x[..., :half]), -1) * sin
+
+
+@torch.no_grad()
+def in_a_program(kernel, formula, *operands):
+    fast = intel_ext.optimize(block(lambda s, x, *rest: (s.a(x), formula(*rest))))
+    assert f"intel_ext::{kernel}" in ops_run(fast, image(), *operands)
+    return fast(image(), *operands)[1]
+
+
 @settings(max_examples=40)
 @given(data=st.data(), dtype=st.sampled_from(DTYPES))
 def test_rms_norm_and_rotary_match_stock(target, data, dtype):
     shape = [data.draw(size((1, n))) for n in (2, 9, 5)] + [2 * data.draw(size((1, 70)))]
     x, weight = tensor(shape, dtype=dtype), tensor(shape[-1:], dtype=dtype)
     exact = F.rms_norm(x.double(), shape[-1:], weight.double(), 1e-3)
-    assert_close(_C.rms_norm(x, weight, 1e-3), exact)
+    assert_close(
+        in_a_program("rms_norm", lambda x, w: F.rms_norm(x, w.shape, w, 1e-3), x, weight), exact
+    )
 
     x = x.transpose(1, 2)
     cos, sin = (
         tensor([data.draw(st.sampled_from([1, shape[0]])), 1, shape[1], shape[3]], "sliced", dtype)
         for _ in "cs"
     )
-    low, high = x.double().chunk(2, -1)
-    assert_close(_C.rotary(x, cos, sin), x.double() * cos + torch.cat((-high, low), -1) * sin)
+    assert_close(in_a_program("rotary", rotary, x, cos, sin), rotary(x.double(), cos, sin))

@@ -195,7 +195,7 @@ def test_only_results_that_nobody_sees_stay_in_low_precision(no_grad):
     optimized = optimize(nn.Sequential(conv(), nn.MaxPool2d(1), conv()), dtype=BF16)
     with torch.profiler.profile(record_shapes=True) as profile:
         assert optimized(image()).dtype == torch.float32
-    pool = next(event for event in profile.events() if event.name == "intel_ext::max_pool2d")
+    pool = next(event for event in profile.events() if event.name == "aten::max_pool2d")
     assert pool.input_dtypes[0] == "c10::BFloat16"
 
 

@@ -6,7 +6,6 @@ from paths import DATA
 from transformers import DynamicCache
 
 import intel_ext
-from intel_ext.capture.runner import runner_of
 from intel_ext.quantization import Dynamic, SmoothQuant, Static, WeightOnly, convert
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -49,12 +48,6 @@ def test_stored_configs_equal_new_ones():
 def test_a_stored_prepared_model_converts(state):
     model, x, expected = stored("prepared")[state]
     torch.testing.assert_close(convert(model)(x), expected)
-
-
-def test_a_stored_block_still_has_the_interfaces_of_transformers():
-    model, x, expected = stored("interfaces")
-    assert DynamicCache in runner_of(model).interfaces.handed_on
-    torch.testing.assert_close(model(x), expected)
 
 
 def test_a_stored_cache_grows_and_its_hook_is_still_ours():

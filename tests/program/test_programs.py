@@ -268,3 +268,19 @@ def test_a_saved_archive_holds_no_program(tmp_path):
     loaded = torch.jit.load(tmp_path / "model.pt")
     assert counts.calls == 1 and "intel_ext::program" not in str(loaded.graph)
     assert_same(loaded(x), expected)
+
+
+@pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.parametrize("use", ["read", "written", "returned"])
+def test_what_follows_from_sizes_is_made_once_unless_it_may_change(host, use):
+    def forward(s, x):
+        steps = torch.arange(x.shape[3]).cos()
+        y = s.a(x) * (steps.mul_(2) if use == "written" else steps)
+        return (y, steps[1:]) if use == "returned" else (y,)
+
+    model = block(forward)
+    fast = host(model, image())
+    for width in (5, 5, 5, 5, 6, 5, 5, 7, 7):
+        x = image(2, 8, 6, width)
+        assert_same(results := fast(x), model(x))
+        results[-1].zero_()

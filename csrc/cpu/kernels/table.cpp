@@ -43,7 +43,7 @@ namespace {
 
 // With queries in the lanes, fewer than a vector's would leave most of them empty.
 bool any_attention(const Attention& a, const Threads& threads) {
-  return (a.queries < kLanes ? few_query_attention : attention)(a, threads);
+  return (a.queries < kLanes && !a.segments ? few_query_attention : attention)(a, threads);
 }
 
 }  // namespace

@@ -8,6 +8,8 @@
 namespace intel_ext::ops {
 
 inline constexpr const char* kQuantizedLayer = "intel_ext::quantized_layer";
+// Its name as a node of a program from Python, where it is known to be no convolution.
+inline constexpr const char* kQuantizedLinear = "intel_ext::quantized_layer.linear";
 
 // In the form that docs/quantization.md describes.
 struct QuantizedWeight {

@@ -13,13 +13,14 @@ not modelled declines. Each file uses only those above it:
     objects     stand-ins for modules, other objects and functions
     world       the data that traced code reads
     attributes  Python's lookup of an attribute
+    records     a library's dataclasses of results
     library     the functions whose code is not traced
     calls       calls of all other functions, and of modules
 """
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -34,6 +35,7 @@ from .decline import Decline, Interrupted
 from .examples import Example, Examples
 from .interfaces import Interfaces
 from .recording import Computed, Recording, computed_of, map_values
+from .records import with_records_made
 from .values import HandedOn, Size, Tensor
 
 
@@ -43,7 +45,7 @@ class Call:
     values: tuple[Any, ...] | None  # one for each of its entries; without them, answers are assumed
     is_jit_trace: bool = False
     may_check: bool = True
-    interfaces: type[Interfaces] = Interfaces
+    interfaces: Interfaces = field(default_factory=Interfaces)
 
 
 @dataclass
@@ -60,7 +62,7 @@ def is_input(kind: object) -> bool:
     return kind in (_C.TENSOR, _C.NUMBER, _C.PAIR) or isinstance(kind, type)
 
 
-def _argument(recording: Recording, kind: Any, value: Any, interfaces: type[Interfaces]) -> Any:
+def _argument(recording: Recording, kind: Any, value: Any, interfaces: Interfaces) -> Any:
     if not is_input(kind):
         return kind
     node = recording.node("placeholder", "input")
@@ -83,7 +85,7 @@ def trace(
     module: nn.Module, call: Call, options: Options, has_own_settings: Callable[[nn.Module], bool]
 ) -> Trace:
     for kind in (entry[1] if isinstance(entry, tuple) else entry for entry in call.signature):
-        # A signature has such a class as soon as any model's interfaces do.
+        # A signature has such a class as soon as its library is loaded.
         if isinstance(kind, type) and kind not in call.interfaces.handed_on:
             return Trace(None, [], False, False, f"takes a {kind.__name__}")
     examples = None if call.values is None else Examples(LowerLayers(options.policy()))
@@ -98,7 +100,7 @@ def trace(
         else:
             args.append(_argument(recording, kind, value, call.interfaces))
     try:
-        result = caller.inline(module, args, kwargs)
+        result = with_records_made(recording, caller.inline(module, args, kwargs))
         recording.graph.output(map_values(lambda value: computed_of(value).node, result))
         return Trace(
             recording.graph, recording.guards, recording.reads_kinds, recording.missed_examples

@@ -121,8 +121,8 @@ def _note_test(
 
 
 @functools.lru_cache(maxsize=1024)
-def scan(code: CodeType) -> Scan:
-    """Declines what it cannot follow."""
+def scan(code: CodeType, is_tidy: bool = False) -> Scan:
+    """Declines what it cannot follow. If it `is_tidy`, its handlers may be left out of a trace."""
     if sys.version_info[:2] not in _TESTED_VERSIONS:
         raise Decline("runs on a version of Python that the tracer has not been tested with")
     instructions = _instructions(code)
@@ -144,7 +144,7 @@ def scan(code: CodeType) -> Scan:
                 raise Decline("compares objects with `is`")
             _note_test(found, instructions, index - len(path) - 1, path[0] is None)
 
-    handlers = _handlers(instructions)
+    handlers = [] if is_tidy else _handlers(instructions)
     found.catches = bool(handlers)
     if handlers and (found.runs_later or not all(map(_handler_names_a_class, handlers))):
         raise Decline("uses `try`")

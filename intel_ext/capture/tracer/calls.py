@@ -30,6 +30,7 @@ from .recording import (
     is_constant,
     is_value,
 )
+from .records import make_record
 from .values import Unknown, may_be_none
 from .world import World
 
@@ -85,7 +86,7 @@ class Caller:
         recording: Recording,
         root: nn.Module,
         has_own_settings: Callable[[nn.Module], bool],
-        interfaces: type[Interfaces],
+        interfaces: Interfaces,
     ) -> None:
         self._recording, self._root = recording, root
         self.world = World(recording, root, self._stand_in_for)
@@ -98,16 +99,16 @@ class Caller:
         read = functools.partial(attributes.read_attribute, world, value)
         if issubclass(cls, nn.Module):
             return InstanceStandIn(value, read, functools.partial(self._call_module, value))
+        for modelled, make in self._interfaces.modelled:
+            if value is modelled:
+                return make(world)
         if not callable(value):
             return InstanceStandIn(value, read) if attributes.is_plain_object(value) else None
         if (known := library.stand_in_for(world, value, self._interfaces)) is not None:
             return known
         if cls is FunctionType:
-            kind = StandIn(FunctionType, fields(FunctionType, __name__=FunctionType.__name__))
-            names = fields(
-                value, __name__=value.__name__, __module__=value.__module__, __class__=kind
-            )
-            return StandIn(value, names, functools.partial(self._call_function, value))
+            read = functools.partial(self._read_of_function, value)
+            return StandIn(value, read, functools.partial(self._call_function, value))
         if cls is MethodType:
             return StandIn(
                 value,
@@ -118,6 +119,9 @@ class Caller:
                 value,
                 call=functools.partial(self._call_bound, value.func, value.args, value.keywords),
             )
+        for base in self._interfaces.records if issubclass(cls, type) else ():
+            if base in value.__mro__:
+                return StandIn(value, call=functools.partial(make_record, world, value, base))
         if issubclass(cls, enum.EnumMeta):
             return StandIn(value, lambda name: world.wrap(getattr(value, name), name))
         if cls is type and issubclass(value, Exception) and value.__module__ == "builtins":
@@ -127,6 +131,15 @@ class Caller:
         return StandIn(value)
 
     # Functions
+
+    def _read_of_function(self, function: FunctionType, name: str) -> Any:
+        if name == "__code__":
+            stock.guard_definition(self._recording, function)
+            code = function.__code__
+            return StandIn(code, fields(code, co_varnames=code.co_varnames))
+        kind = StandIn(FunctionType, fields(FunctionType, __name__=FunctionType.__name__))
+        names = {"__name__": function.__name__, "__module__": function.__module__}
+        return fields(function, **names, __class__=kind)(name)
 
     def _call_bound(
         self, function: Any, bound: Any, keywords: Any, /, *args: Any, **kwargs: Any
@@ -160,7 +173,7 @@ class Caller:
         unwrap = self._interfaces.unwrappers.get(code)
         if unwrap and (equal := unwrap(function, args, kwargs)):
             return self._call_function(equal[0], *equal[1], **kwargs)
-        scan = bytecode.scan(code)
+        scan = bytecode.scan(code, code in self._interfaces.tidy)
         if scan.tests_constants and recording.is_jit_trace:
             raise Decline("compares objects with `is`")
 
@@ -266,7 +279,14 @@ class Caller:
         self._recording.guard(
             Guard("object", module, "forward", state.get("forward", _C.ABSENT), True)
         )
-        if any(state[name] for name in _HOOKS):
+        hooks = state["_forward_hooks"]
+        if hooks and self._recording.state.hooks_are_idle:
+            self._recording.guard(Guard("items", hooks, None, tuple(hooks), structural=True))
+            idle = self._interfaces.idle_hooks
+            hooks = [
+                h for h in hooks.values() if type(h) is not FunctionType or h.__code__ not in idle
+            ]
+        if hooks or any(state[name] for name in _HOOKS[1:]):
             raise Decline("has hooks")
 
     def _check_called_plainly(self, module: nn.Module) -> None:

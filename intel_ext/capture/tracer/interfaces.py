@@ -1,20 +1,28 @@
 """Models of a library's interfaces, which whoever asks for a trace may hand to the tracer."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from types import CodeType
-from typing import Any, ClassVar
+from typing import Any
 
 # Takes a function, its arguments and its keywords, and may give an equal function to trace instead,
 # with that one's arguments.
 Unwrapper = Callable[[Any, Any, Any], tuple[Any, Any] | None]
 
 
+@dataclass(frozen=True)
 class Interfaces:
-    """This one models none. A subclass is handed over as a class, which pickles by its name."""
-
     # Functions of ours that are recorded as torch's ops are. Each has no effect but to return a new
     # tensor, of this rank if that is known.
-    recorded: ClassVar[Mapping[Callable[..., Any], int | None]] = {}
-    unwrappers: ClassVar[Mapping[CodeType, Unwrapper]] = {}  # by the function's code
+    recorded: Mapping[Callable[..., Any], int | None] = field(default_factory=dict)
+    unwrappers: Mapping[CodeType, Unwrapper] = field(default_factory=dict)  # by the function's code
     # The classes of argument that a block may pass on, with the methods that it may call on each.
-    handed_on: ClassVar[Mapping[type, frozenset[str]]] = {}
+    handed_on: Mapping[type, frozenset[str]] = field(default_factory=dict)
+    # Objects that cannot be traced, each with the function that makes its stand-in for a `World`.
+    modelled: Sequence[tuple[object, Callable[[Any], Any]]] = ()
+    # The bases of dataclasses that only hold results.
+    records: tuple[type, ...] = ()
+    # Functions whose `finally` only undoes what they did themselves.
+    tidy: Collection[CodeType] = ()
+    # Forward hooks that do nothing while the recording's `hooks_are_idle`.
+    idle_hooks: Collection[CodeType] = ()

@@ -12,6 +12,7 @@ from types import FunctionType, MethodType, UnionType
 from typing import Any
 
 import torch
+from torch import nn
 
 from ...fusion.vocabulary import RANK_CHECKS, is_native_op
 from ...ops.quantized_call import quantized_layer
@@ -20,7 +21,7 @@ from . import attributes, stock, values
 from .decline import Decline
 from .interfaces import Interfaces
 from .objects import InstanceStandIn, StandIn, fields, real_of
-from .recording import computed_of, is_value
+from .recording import computed_of, is_constant, is_value
 from .values import HandedOn, Method, Shape, Size, Tensor, Tensors
 from .world import World
 
@@ -46,7 +47,7 @@ def _is_among(function: object, functions: Any) -> bool:
     return any(function is other for other in functions)
 
 
-def stand_in_for(world: World, function: Any, interfaces: type[Interfaces]) -> Any:
+def stand_in_for(world: World, function: Any, interfaces: Interfaces) -> Any:
     """None if it is not of the library."""
     if _is_among(function, _AS_THEY_ARE):
         return function
@@ -195,6 +196,14 @@ def _finfo(world: World, *args: Any, **kwargs: Any) -> torch.finfo:
     return torch.finfo(*args, **kwargs)
 
 
+def _make_activation(cls: type[nn.Module], world: World, /, *args: Any, **kwargs: Any) -> Any:
+    if not is_constant((*args, *kwargs.values())) or not stock.is_torchs(
+        attributes.look_up(world, cls, "__init__")
+    ):
+        raise Decline(f"makes a {cls.__name__}")
+    return world.wrap(cls(*args, **kwargs), cls.__name__)
+
+
 def _no(world: World, *args: object) -> bool:
     return False
 
@@ -217,5 +226,9 @@ _MODELS: dict[Any, Callable[..., Any]] = {
     torch._C._log_api_usage_once: _no,
     # Each answer has its own plans.
     torch.jit.is_tracing: lambda world: world.recording.is_jit_trace,  # type: ignore[attr-defined]
+    **{
+        cls: functools.partial(_make_activation, cls)
+        for cls in (nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Softmax)
+    },
     **{method: _rank_check(check) for method, check in RANK_CHECKS.items()},
 }

@@ -163,6 +163,7 @@ class State:
     may_be_none: int = 0  # how many stand-ins were made for what may be None
     uncalled_methods: int = 0  # attributes of unknowns that were taken for methods
     has_hidden_constants: bool = False  # whether one was made for what may be a bool or a dtype
+    hooks_are_idle: bool = False  # those of `Interfaces.idle_hooks`
     unexplained_texts: int = 0  # values formatted, other than for an assertion's message
 
 

@@ -41,17 +41,21 @@ class Worker {
     image_ = task / panels / a_.heads;
     head_ = task / panels % a_.heads;
     first_query_ = task % panels * most_width_;
-    count_ = min(most_width_, a_.queries - first_query_);
+    segment_ = a_.segments ? a_.segments[image_] : Segment{0, a_.queries, 0, a_.keys};
+    count_ = min(most_width_, segment_.queries - first_query_);
+    if (count_ <= 0) return;
     width_ = round_up(count_, kLanes);
     enter_head(head_ / (a_.heads / a_.key_heads));
-    stage_panel(tokens(a_.query, head_, first_query_, count_), queries_, width_);
+    stage_panel(tokens(a_.query, head_, segment_.first_query + first_query_, count_), queries_,
+                width_);
     for (int j = 0; j < kMaxVectors; ++j) {
       peak_[j] = splat(-kInfinity);
       total_[j] = Vec{};
     }
 
     const bool pairs = uses_pairs(dtype_);
-    const int64_t seen = a_.causal ? min(a_.keys, first_query_ + count_) : a_.keys;
+    const int64_t seen = a_.causal ? min(segment_.keys, first_query_ + count_) : segment_.keys;
+    if (seen == 0) __builtin_memset(sums_, 0, a_.features * width_ * sizeof(float));
     for (int64_t first = 0; first < seen; first += block_keys_) {
       const int64_t keys = min(block_keys_, seen - first);
       multiply_strip({keys_ + first * key_stride_, key_stride_ * kStepBytes, keys, feature_steps_,
@@ -85,12 +89,13 @@ class Worker {
   void enter_head(int64_t head) {
     if (image_ * a_.key_heads + head == staged_head_) return;
     staged_head_ = image_ * a_.key_heads + head;
-    const int64_t keys = a_.causal ? min(a_.keys, a_.queries) : a_.keys;
-    stage_rows(tokens(a_.key, head, 0, keys), keys_, key_stride_);
+    const int64_t keys = a_.causal ? min(segment_.keys, segment_.queries) : segment_.keys;
+    if (keys == 0) return;
+    stage_rows(tokens(a_.key, head, segment_.first_key, keys), keys_, key_stride_);
     for (int64_t first = 0; first < keys; first += block_keys_) {
       const int64_t stride = a_.value.token_stride;
-      stage_rows({token(a_.value, head, first), dtype_, a_.features, min(block_keys_, keys - first),
-                  1, stride},
+      stage_rows({token(a_.value, head, segment_.first_key + first), dtype_, a_.features,
+                  min(block_keys_, keys - first), 1, stride},
                  values_of(first), value_stride_);
     }
   }
@@ -166,7 +171,7 @@ class Worker {
     const Vec inverse = 1.f / total;
     const int64_t queries = min(kLanes, count_ - j);
     const int64_t first = (image_ * a_.queries + first_query_ + j) * a_.heads + head_;
-    for (int64_t i = 0; i < queries; ++i) {
+    for (int64_t i = 0; a_.log_sums && i < queries; ++i) {
       a_.log_sums[first + i * a_.heads] = peak[i] + __builtin_logf(total[i]);
     }
     for (int64_t feature = 0; feature < a_.features; feature += kLanes) {
@@ -179,7 +184,8 @@ class Worker {
       transpose_square(square);
       for (int64_t i = 0; i < queries; ++i) {
         poison_ += square[i] * 0.f;
-        char* out = const_cast<char*>(token(a_.out, head_, first_query_ + j + i));
+        char* out =
+            const_cast<char*>(token(a_.out, head_, segment_.first_query + first_query_ + j + i));
         store(element(out, dtype_, feature), square[i], dtype_, count);
       }
     }
@@ -203,6 +209,7 @@ class Worker {
   Vec poison_ = {};  // zero times every result
 
   int64_t image_, head_, first_query_, count_, width_;  // of the task
+  Segment segment_;
   Vec peak_[kMaxVectors];
   Vec total_[kMaxVectors];
 };

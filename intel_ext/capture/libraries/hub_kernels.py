@@ -13,9 +13,9 @@ from typing import Any
 from torch import nn
 from transformers import integrations
 
-from ..capture.tracer.decline import Decline
-from ..capture.tracer.interfaces import Unwrapper
-from ..capture.tracer.objects import real_of
+from ..tracer.decline import Decline
+from ..tracer.interfaces import Unwrapper
+from ..tracer.objects import real_of
 
 
 def _plain_function(forward: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:

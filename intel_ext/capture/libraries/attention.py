@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.integrations import sdpa_attention
 
-from ..capture.tracer.interfaces import Unwrapper
-from ..program.overloads import calculate, call
-from ..program.values import Builder, require
+from ...program.overloads import calculate, call
+from ...program.values import Builder, require
+from ..tracer.interfaces import Unwrapper
 
 # Keywords that say nothing about the scores beyond what the mask does.
 _IDLE = ("position_ids", "cache_position", "use_cache", "sliding_window")

@@ -1,0 +1,23 @@
+// How many threads can run at once.
+#pragma once
+
+#include <sched.h>
+
+#include <mutex>
+
+namespace intel_ext {
+
+// Threads may each be pinned, so each is asked for its own cores.
+class CoreCensus {
+ public:
+  void add_this_thread();
+  // The least of those cores and the cgroups' quotas.
+  int count() const;
+
+ private:
+  std::mutex mutex_;
+  cpu_set_t cores_ = {};
+  bool is_complete_ = true;
+};
+
+}  // namespace intel_ext

@@ -1,0 +1,166 @@
+"""Libraries' models run from their root as one program, and return what they did."""
+
+import sys
+from dataclasses import dataclass
+
+import pytest
+import timm
+import torch
+import transformers
+from blocks import block, image, ops_run
+from counts import counted
+from reference import assert_same
+from transformers.utils import ModelOutput
+
+import intel_ext
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+
+SMALL = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 48}
+
+
+def of_transformers(kind, layers=2, head=transformers.AutoModel):
+    sizes = {"image_size": 32} if kind == "vit" else {"vocab_size": 99, "pad_token_id": 1}
+    if kind == "qwen3":
+        sizes |= {"num_key_value_heads": 1, "use_cache": False}
+    config = transformers.AutoConfig.for_model(kind, num_hidden_layers=layers, **SMALL, **sizes)
+    return head.from_config(config).eval()
+
+
+def text(*lengths):
+    mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
+    return {"input_ids": torch.randint(3, 99, mask.shape), "attention_mask": mask}
+
+
+def python_calls(function):
+    events = []
+    sys.setprofile(lambda frame, event, _: events.append(event))
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return events.count("call") + events.count("c_call")
+
+
+@pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "qwen3"])
+@pytest.mark.parametrize(
+    "head", [transformers.AutoModel, transformers.AutoModelForSequenceClassification]
+)
+def test_a_text_model_is_one_program_with_its_mask_and_output(kind, head):
+    model = of_transformers(kind, head=head)
+    fast = intel_ext.optimize(model)
+    for lengths in [(7, 7), (7, 3), (12,), (2, 9, 5)] * 3:
+        call = text(*lengths)
+        assert_same(fast(**call), model(**call))
+    assert_same(fast(**call, return_dict=False), model(**call, return_dict=False))
+    assert not intel_ext.explain(fast, **call).untraced
+    with counted() as counts:
+        fast(**call)
+    assert counts.calls == 1 or (kind == "qwen3" and head is not transformers.AutoModel)
+
+
+MODELS = {
+    "bert": (lambda n: of_transformers("bert", n), lambda n: text(n + 2, 2)),
+    "vit": (lambda n: of_transformers("vit", n), lambda n: {"pixel_values": image(n, 3, 32, 32)}),
+    "convnext": (
+        lambda n: timm.create_model("convnext_atto", depths=(1, 1, n, 1)),
+        lambda n: {"x": image(n, 3, 32, 32)},
+    ),
+    "densenet": (
+        lambda n: timm.models.DenseNet(8, (1, n)),
+        lambda n: {"x": image(n, 3, 32, 32)},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_new_shape_makes_as_many_python_calls_at_any_depth(name):
+    make, inputs = MODELS[name]
+    calls = []
+    for layers in (2, 12):
+        fast, fresh = intel_ext.optimize(make(layers).eval()), inputs(5)
+        fast(**inputs(2))
+        with counted() as counts:
+            calls.append(python_calls(lambda: fast(**fresh)))  # noqa: B023
+        assert counts.calls == 1
+    assert calls[0] == calls[1]
+
+
+def test_a_mask_that_comes_and_goes_keeps_the_model_whole():
+    fast = intel_ext.optimize(of_transformers("bert"))
+    for lengths in [(7, 7), (7, 3)] * 20:
+        with counted() as counts:
+            fast(**text(*lengths))
+        assert counts.calls == 1
+
+
+def test_hidden_states_are_collected_and_their_hooks_then_cost_nothing():
+    model, call = of_transformers("bert"), text(7, 3)
+    fast = intel_ext.optimize(model)
+    for wanted in (False, True, False, True):
+        assert_same(*(m(**call, output_hidden_states=wanted) for m in (fast, model)))
+    assert not intel_ext.explain(fast, **call).untraced
+    fast.config.output_hidden_states = model.config.output_hidden_states = True
+    assert_same(fast(**call), model(**call))
+
+
+def test_a_users_hook_on_a_layer_runs():
+    model, call, seen = of_transformers("bert"), text(7, 3), []
+    fast = intel_ext.optimize(model)
+    fast(**call, output_hidden_states=True)
+    fast(**call)
+    fast.encoder.layer[1].register_forward_hook(lambda module, args, y: seen.append(y))
+    assert_same(fast(**call), model(**call))
+    assert_same(seen, [model(**call).last_hidden_state])
+
+
+@pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert"])
+def test_a_classifier_skips_padding_unasked(kind):
+    model = of_transformers(kind, head=transformers.AutoModelForSequenceClassification)
+    assert "program::packed_attention" in ops_run(intel_ext.optimize(model), **text(7, 3))
+
+
+@pytest.mark.parametrize("kind", ["bert", "qwen3"])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_an_embedding_model_skips_padding_on_request(kind, side):
+    model, call = of_transformers(kind), text(9, 3, 5)
+    if side == "left":
+        call["attention_mask"] = call["attention_mask"].flip(1)
+    real, fast = call["attention_mask"].bool(), intel_ext.fast_bert(model, unpad=True)
+    expected, actual = model(**call), fast(**call)
+    expected.last_hidden_state *= real[..., None]
+    assert_same(actual, expected)
+    assert not actual.last_hidden_state[~real].any()
+
+
+@dataclass
+class Pair(ModelOutput):
+    first: torch.Tensor = None
+    second: tuple = None
+
+
+@dataclass
+class Checked(Pair):
+    def __post_init__(self):
+        self.second = (self.first.sum(),) if self.first.numel() else None
+        super().__post_init__()
+
+
+RECORDS = {
+    "returned": lambda y: Pair(y, (y + 1, None)),
+    "nested": lambda y: [Pair(first=y, second=(Pair(y.cos()),))],
+    "read": lambda y: (lambda p: (p[0], p["first"], p.second, len(p), "second" in p))(Pair(y)),
+    "listed": lambda y: (lambda p: (p[1:], list(p), dict(p.items())))(Pair(y, (y,))),
+    "asked": lambda y: (isinstance(Pair(y), dict), hasattr(Pair(y), "third"), Pair(y).get("x", 2)),
+    "with code of its own": lambda y: Checked(y),
+    "changed": lambda y: (lambda p: (setattr(p, "first", -y), p)[1])(Pair(y)),
+}
+
+
+@pytest.mark.parametrize("name", RECORDS)
+def test_a_record_of_results_behaves_as_the_real_one(name):
+    use = RECORDS[name]
+    model, x = block(lambda s, x: use(s.a(x))), image()
+    fast = intel_ext.optimize(model)
+    assert_same(fast(x), model(x))
+    assert bool(intel_ext.explain(fast, x).untraced) == (name in list(RECORDS)[-2:])
