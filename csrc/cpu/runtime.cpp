@@ -4,10 +4,12 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstdlib>
 #include <memory>
 #include <new>
+#include <span>
 #include <vector>
 
 #if defined(INTEL_EXT_SANITIZE)
@@ -91,7 +93,9 @@ void run_tasks(const Threads& threads, int workers, int64_t count,
                void (*work)(const void*, Tasks&), const void* context) {
   if (count <= 0) return;
   workers = static_cast<int>(std::min<int64_t>(workers, count));
-  std::vector<Tasks::Share> shares(workers);
+  std::array<Tasks::Share, 8> few;
+  std::vector<Tasks::Share> many(workers > std::ssize(few) ? workers : 0);
+  const std::span<Tasks::Share> shares(many.empty() ? few.data() : many.data(), workers);
   for (int i = 0; i < workers; ++i) {
     shares[i].next.store(count * i / workers, std::memory_order_relaxed);
     shares[i].end = count * (i + 1) / workers;

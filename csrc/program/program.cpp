@@ -97,6 +97,7 @@ struct Program::Frame {
   decltype(circumstances()) bound_under = {};
   uint64_t calls = 0;
   bool has_outgrown_plan = false;
+  bool had_helpers = false;       // in the last call
   std::vector<Binding> bindings;  // by node, as is the next
   std::vector<int64_t> wanted;
   std::vector<Slot> slots;  // by register, as are the rest
@@ -126,10 +127,10 @@ class Program::Call {
   }
 
   std::optional<Stack> run(c10::function_ref<void()> serve_signals) {
-    const uint64_t teams = teams_formed();
+    const uint64_t shared = shared_kernels();
     const auto goes_on = [&] { return place_ < graph_.nodes.size() && !has_failed_; };
     while (goes_on()) {
-      if (teams_formed() != teams && needs_no_stock_threads()) {
+      if ((frame_.had_helpers || shared_kernels() != shared) && needs_no_stock_threads()) {
         with_team([&] {
           do step();
           while (goes_on() && !are_signals_due_ && needs_no_stock_threads());
@@ -142,6 +143,7 @@ class Program::Call {
         served_ = Clock::now();
       }
     }
+    frame_.had_helpers = shared_kernels() != shared;
     if (has_failed_) {
       counts().failed.fetch_add(1, std::memory_order_relaxed);
       const int excess =

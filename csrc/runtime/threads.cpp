@@ -14,6 +14,7 @@
 #include <chrono>
 #include <exception>
 #include <optional>
+#include <span>
 
 #include "cpu/runtime.h"
 #include "runtime/cores.h"
@@ -56,6 +57,7 @@ class alignas(cpu::kCacheLine) Post {
     while (!spin_until([&] { return state_.load() != kRunning; })) sched_yield();
     return std::exchange(error_, nullptr);
   }
+  void open() { state_.store(kIdle, std::memory_order_relaxed); }
   void close() { announce(kClosed); }
 
   void serve(int worker) {
@@ -89,13 +91,14 @@ class alignas(cpu::kCacheLine) Post {
 };
 
 struct Team {
-  int threads;              // torch's setting
-  std::vector<Post> posts;  // for workers 1 and up
+  int threads;            // torch's setting
+  std::span<Post> posts;  // for workers 1 and up
 };
 
 struct Caller {
   Team* team = nullptr;  // while it is in one, and between kernels
-  uint64_t teams = 0;
+  uint64_t shared_kernels = 0;
+  std::vector<Post> posts;
   int cores = INT_MAX;
   int counted_threads = 0;
   Clock::time_point counted_at;
@@ -110,6 +113,7 @@ void run_workers(int workers, Work work, void* context) {
     return;
   }
   Team* const team = std::exchange(caller.team, nullptr);
+  ++caller.shared_kernels;
   const int helpers = std::min<int>(workers - 1, team->posts.size());
   for (int i = 0; i < helpers; ++i) team->posts[i].offer(work, context);
   std::exception_ptr error;
@@ -149,12 +153,14 @@ void on_each_thread(int count, c10::function_ref<void(int)> share) {
 void with_team(c10::function_ref<void()> body) {
   const int count = at::in_parallel_region() ? 1 : at::get_num_threads();
   if (count == 1 || caller.team) return body();
-  ++caller.teams;
   std::optional<CoreCensus> census;
   if (count != caller.counted_threads || Clock::now() - caller.counted_at > kBetweenCensuses)
     census.emplace();
 
-  Team team = {count, std::vector<Post>(std::min(count, caller.cores) - 1)};
+  const size_t helpers = std::min(count, caller.cores) - 1;
+  if (caller.posts.size() != helpers) caller.posts = std::vector<Post>(helpers);
+  for (Post& post : caller.posts) post.open();
+  Team team = {count, caller.posts};
   std::exception_ptr error;
   on_each_thread(count, [&](int index) {
     if (census) census->add_this_thread();
@@ -178,7 +184,7 @@ void with_team(c10::function_ref<void()> body) {
   if (error) std::rethrow_exception(error);
 }
 
-uint64_t teams_formed() { return caller.teams; }
+uint64_t shared_kernels() { return caller.shared_kernels; }
 
 cpu::Threads threads() {
   if (caller.team) return {caller.team->threads, run_workers};

@@ -13,7 +13,7 @@ cpu::Threads threads();
 // kernels' tasks. A stock op in there has no helpers.
 void with_team(c10::function_ref<void()> body);
 
-// How often this thread has called on others.
-uint64_t teams_formed();
+// How many of this thread's kernels have had helpers.
+uint64_t shared_kernels();
 
 }  // namespace intel_ext

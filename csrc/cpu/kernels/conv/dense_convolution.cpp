@@ -68,8 +68,9 @@ struct Plan {
         weight_bytes(scaled ? scaled_panels.weight_bytes : c.filter.groups * panels.group_bytes) {
     const double all_pixels = double(c.batch) * c.height.output * c.width.output;
     const double vectors = double(c.filter.groups) * panels.padded_outputs / kLanes;
-    // A weight vector that comes from memory costs about as much as 16 FMAs.
-    workers = workers_for(threads, vectors * (steps + 8) * (all_pixels + 16));
+    // A weight vector that comes from memory costs about as much as 16 FMAs, and one from L2 as 2.
+    workers = workers_for(
+        threads, vectors * (steps + 8) * (all_pixels + (weight_bytes <= l2_bytes() / 2 ? 2 : 16)));
 
     const int64_t pixel_bytes =
         kStepBytes *

@@ -100,7 +100,10 @@ void all_dots(const Stage& stage, const Threads& threads, const Use& use) {
   const Linear& l = stage.layers[0];
   const Strips strips(stage, kStrip);
   const int64_t stride = round_up(l.inputs, kLanes), passes = ceil_div(l.rows, kRowsAtOnce);
-  const int workers = workers_for(threads, double(strips.outputs) * stride / kLanes * (l.rows + 8));
+  const double vectors = double(strips.outputs) * stride / kLanes;
+  // Weights that are small enough to be found in L2 cost little to read.
+  const int workers =
+      workers_for(threads, vectors * (l.rows + (vectors * kVectorBytes <= l2_bytes() / 2 ? 1 : 8)));
   parallel(threads, workers, strips.count, [&](Tasks& tasks) {
     float* input = reinterpret_cast<float*>(scratch(l.rows * (stride + kStrip) * sizeof(float)));
     float* sums = input + l.rows * stride;
