@@ -74,6 +74,11 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "minilm-l6-32": partial(_minilm, 32),
 }
 SUITE = list(WORKLOADS)
+OTHERS = [
+    *("convnext_tiny", "densenet121", "googlenet", "mnasnet1_0", "mobilenet_v2", "regnet_y_400mf"),
+    *("resnext50_32x4d", "shufflenet_v2_x1_0", "squeezenet1_1", "swin_t"),
+]
+WORKLOADS |= {name: partial(_image_model, name, 1) for name in OTHERS}
 WORKLOADS |= {"vae-decoder": _vae_decoder, "minilm-l6-8": partial(_minilm, 8), "mlp": _mlp}
 
 

@@ -6,11 +6,14 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <chrono>
 #include <cstdlib>
 #include <memory>
 #include <new>
 #include <span>
 #include <vector>
+
+#include "cpu/simulation.h"
 
 #if defined(INTEL_EXT_SANITIZE)
 #include <sanitizer/asan_interface.h>
@@ -89,6 +92,26 @@ int64_t Tasks::next() {
   return -1;
 }
 
+Simulation& simulation() {
+  thread_local Simulation own;
+  return own;
+}
+
+static void simulate(std::span<Tasks::Share> shares, void (*work)(const void*, Tasks&),
+                     const void* context) {
+  using Clock = std::chrono::steady_clock;
+  double longest = 0;
+  for (Tasks::Share& share : shares) {
+    Tasks tasks(&share, 1, 0);
+    const auto start = Clock::now();
+    work(context, tasks);
+    const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
+    simulation().shared_seconds += seconds;
+    longest = std::max(longest, seconds);
+  }
+  simulation().longest_seconds += longest;
+}
+
 void run_tasks(const Threads& threads, int workers, int64_t count,
                void (*work)(const void*, Tasks&), const void* context) {
   if (count <= 0) return;
@@ -110,6 +133,7 @@ void run_tasks(const Threads& threads, int workers, int64_t count,
     if (thread_scratch.bytes > kScratchKept) thread_scratch = {};
   };
   if (workers == 1) return job(0);
+  if (simulation().cores) return simulate(shares, work, context);
   threads.run(
       workers, [](void* erased, int worker) { (*static_cast<decltype(job)*>(erased))(worker); },
       &job);

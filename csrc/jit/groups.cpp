@@ -88,14 +88,6 @@ bool is_check(Node* node) {
   });
 }
 
-// Whether it comes from a global pool, through nothing but fused groups.
-bool is_pooled(Value* value) {
-  Node* maker = unprofiled(value)->node();
-  if (is_fused_layer(maker) || maker->kind() == kLayoutNode) return is_pooled(maker->input(0));
-  const std::string_view name = maker->kind().toUnqualString();  // a trace may have our namesake
-  return name == "adaptive_avg_pool2d" || name == "mean";
-}
-
 class Chain {
  public:
   // `head` is a stock layer with no obstacle, or one of ours that is open-ended.
@@ -327,6 +319,13 @@ class Chain {
 };
 
 }  // namespace
+
+bool is_pooled(Value* value) {
+  Node* maker = unprofiled(value)->node();
+  if (is_fused_layer(maker) || maker->kind() == kLayoutNode) return is_pooled(maker->input(0));
+  const std::string_view name = maker->kind().toUnqualString();  // a trace may have our namesake
+  return name == "adaptive_avg_pool2d" || name == "mean";
+}
 
 bool is_stock_layer(const Node* node) {
   static const std::unordered_set<std::string_view> kNames = {

@@ -192,8 +192,22 @@ class Analysis {
       origins_[node->output()] = origin(node->input(0));
       if (is_private(node->output())) drop_profiles(node->output());
     } else if (first != inputs.end() && is_blind(node, *first)) {
-      add(node->output(), Source(sources_.at(origin(*first))));
+      // A gate has no say in the layout of its product.
+      const auto leads = [&](Value* v) { return is_private(v) && !is_pooled(v); };
+      const auto leader = std::ranges::find_if(inputs, leads);
+      add(node->output(), Source(sources_.at(origin(leader == inputs.end() ? *first : *leader))));
     }
+  }
+
+  // Whether stock would give both the same layout, as far as that is known.
+  bool have_one_layout(Value* first, Value* second) const {
+    const auto is_channels_last = [](Value* source) {
+      const auto known = source ? torch::jit::toIValue(source) : std::nullopt;
+      return known && known->isTensor() && ops::is_strided(known->toTensor()) &&
+             ops::looks_channels_last(known->toTensor());
+    };
+    Value *a = source_of(first).value, *b = source_of(second).value;
+    return a == b || (is_channels_last(a) && is_channels_last(b));
   }
 
   // Whether `value`'s layout leaves no trace in `node` that the analysis does not follow.
@@ -210,6 +224,10 @@ class Analysis {
       return is_convolution(node) || std::ranges::count(node->inputs().slice(1), value) == 0;
     }
     if (is_one_of(stock_name(node), {"mean", "layer_norm"})) return true;
+    // A `cat` is channels-last only if all its pieces are.
+    const auto is_alike = [&](Value* piece) { return have_one_layout(value, piece); };
+    if (node->kind() == c10::prim::ListConstruct && !std::ranges::all_of(node->inputs(), is_alike))
+      return false;
     return follows_layout(node) &&
            (aliases(node) || std::ranges::all_of(node->inputs(), [&](Value* v) {
               return !v->type()->cast<c10::TensorType>() || is_private(v) || is_stored(v);

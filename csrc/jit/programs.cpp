@@ -28,6 +28,15 @@ bool lacks_namesake(const Node* node) {
          overrides::has_namesake(node->schema().operator_name());
 }
 
+// A program would decline any other on every call.
+bool can_be_stamped(const c10::TypePtr& type) {
+  using enum c10::TypeKind;
+  const c10::TypeKind kind = type->kind();
+  if (kind == ListType || kind == OptionalType) return can_be_stamped(type->containedType(0));
+  return kind == TensorType || kind == NoneType || kind == BoolType || kind == DeviceObjType ||
+         type->isSubtypeOf(*c10::NumberType::get());
+}
+
 // Hands TorchScript's nodes to a builder.
 struct Translation {
   Register register_of(Value* value) {
@@ -40,6 +49,12 @@ struct Translation {
     const c10::Symbol kind = node->kind();
     const bool is_list = kind == c10::prim::ListConstruct || kind == c10::prim::ListUnpack;
     if (!node->blocks().empty() || node->hasSideEffects() || !(is_list || node->maybeOperator()))
+      return false;
+    const auto is_plain = [](Value* value) {
+      return value->node()->kind() == c10::prim::Constant || can_be_stamped(value->type());
+    };
+    if (!std::ranges::all_of(node->inputs(), is_plain) ||
+        !std::ranges::all_of(node->outputs(), is_plain))
       return false;
     Registers operands;
     for (Value* input : node->inputs()) operands.push_back(register_of(input));

@@ -76,6 +76,9 @@ inline std::string_view aten_name(const Node* node) {
   return name;
 }
 
+// Whether it comes from a global pool, through nothing but fused groups.
+bool is_pooled(Value* value);
+
 inline bool is_in_place(const Node* node) {
   return node->kind().is_aten() && std::string_view(node->kind().toUnqualString()).ends_with('_');
 }

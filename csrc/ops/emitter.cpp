@@ -25,14 +25,11 @@ Emitter& Emitter::at_once() {
 at::Tensor Emitter::result(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype) {
   const size_t bytes = at::detail::computeStorageNbytes(sizes, strides, c10::elementSize(dtype));
   const size_t offset = wanted_;
-  const size_t lines = (bytes + cpu::kCacheLine - 1) / cpu::kCacheLine;
+  wanted_ = offset + (bytes + cpu::kCacheLine - 1) / cpu::kCacheLine * cpu::kCacheLine;
   if (bytes == 0 || offset + bytes > place_.size()) {
     steps_ = nullptr;
-    at::Tensor pooled = empty_result(sizes, strides, dtype);
-    wanted_ += lines * cpu::kCacheLine;
-    return pooled;
+    return empty_result(sizes, strides, dtype);
   }
-  wanted_ += lines * cpu::kCacheLine;
   c10::Storage storage(c10::Storage::use_byte_size_t(), bytes, {&place_[offset], at::kCPU});
   at::Tensor placed = at::detail::make_tensor<c10::TensorImpl>(
       std::move(storage), c10::DispatchKey::CPU, c10::scalarTypeToTypeMeta(dtype));

@@ -4,7 +4,7 @@
 // index of tokens counts through the batch, and is None where there is no padding.
 
 #include <ATen/InferSize.h>
-#include <ATen/ops/isfinite.h>
+#include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/tensor.h>
 
 #include <cstring>
@@ -41,6 +41,11 @@ Sight sight_of(const at::Tensor& mask) {
                           !std::memcmp(row + query + 1, none.data(), tokens - query - 1);
   }
   return sight;
+}
+
+// In stock, a hidden token that is not finite, or whose products overflow, spreads to all others.
+bool is_moderate(const at::Tensor& t) {
+  return !t.is_floating_point() || at::linalg_vector_norm(t.to(at::kFloat)).item<float>() < 1e18f;
 }
 
 // Takes [batch, token, feature], and attention's mask. Returns:
@@ -89,9 +94,7 @@ bool find_tokens(Emitter& emit, Stack& stack) {
       kept.push_back(i * tokens + sights[i].real[k]);
   }
   stack = {Indexes{batch, tokens}, {}, {}, segments, {}, {}, first_segments};
-  if (real == batch * tokens) return true;
-  // In stock, a padded token that is not finite spreads to its whole sequence.
-  if (!at::isfinite(input.sum(at::kFloat)).item<bool>()) return false;
+  if (real == batch * tokens) return !is_causal || is_moderate(input);
   kept.insert(kept.end(), extras.begin(), extras.end());
   stack[1] = at::tensor(kept);
   stack[2] = stack[1].toTensor().narrow(0, 0, real);
@@ -106,7 +109,9 @@ std::optional<c10::IValue> pack_tokens(Emitter& emit, const c10::IValue& value,
                                        const OptionalTensor& kept) {
   if (!value.isTensor()) return value;
   at::Tensor t = value.toTensor();
-  if (t.dim() > axes[2]) return {};
+  if (t.dim() > axes[2] || (kept && !is_moderate(t))) return {};
+  // Stock would pass such a layout on.
+  if (axes[1] == 1 && t.is_non_overlapping_and_dense() && !t.is_contiguous()) return {};
   while (t.dim() < axes[2]) t = t.unsqueeze(0);
   if (t.size(axes[0]) == 1 && t.size(axes[1]) == 1) return value;
   t = t.movedim(axes.slice(0, 2), {0, 1});
@@ -132,6 +137,7 @@ c10::IValue first_tokens(Emitter& emit, const c10::IValue& value, at::IntArrayRe
 // Tokens that `rows` lacks are zeros. Without an index, it has all of them or else the first ones.
 OptionalTensor unpack_tokens(Emitter& emit, const at::Tensor& rows, at::IntArrayRef,
                              at::IntArrayRef grid, const OptionalTensor& index) {
+  if (!rows.is_contiguous()) return {};
   at::DimVector sizes(rows.sizes());
   std::ranges::copy(grid, sizes.begin());
   if (!index && rows.size(1) == grid[0] * grid[1])
@@ -144,6 +150,17 @@ OptionalTensor unpack_tokens(Emitter& emit, const at::Tensor& rows, at::IntArray
     whole.select(1, 0).copy_(rows[0]);
   }
   return whole;
+}
+
+// Passes `factor` on, if it is zero for all tokens but the `real` ones.
+OptionalTensor check_hides_padding(Emitter& emit, const at::Tensor& factor, at::IntArrayRef axes,
+                                   at::IntArrayRef grid, const OptionalTensor& real) {
+  if (!real) return factor;
+  emit.once();
+  if (factor.dim() != axes[2] || factor.sizes().slice(0, 2) != grid) return {};
+  const at::Tensor is_read = factor.flatten(2).any(2).flatten();
+  return is_read.index_fill(0, *real, false).any().item<bool>() ? std::nullopt
+                                                                : OptionalTensor(factor);
 }
 
 // For questions about its sizes.
@@ -181,6 +198,7 @@ const Row kPackingRows[] = {{"program::find_tokens", Emit(find_tokens)},
                             {"program::pack_tokens", on_any_value(pack_tokens)},
                             {"program::first_tokens", on_any_value(first_tokens)},
                             {"program::unpack_tokens", unpack_tokens},
+                            {"program::check_hides_padding", check_hides_padding},
                             {"program::like_unpacked", like_unpacked},
                             {"program::reshape_tokens", reshape_tokens}};
 

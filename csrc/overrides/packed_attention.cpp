@@ -61,10 +61,10 @@ OptionalTensor on_our_kernel(Emitter& emit, const at::Tensor& query, const at::T
 // scaled_dot_product_attention's arguments, with the segments of csrc/ops/packed_tokens.cpp for a
 // mask.
 OptionalTensor packed_attention(Emitter& emit, const at::Tensor& query, const at::Tensor& key,
-                                const at::Tensor& value, at::IntArrayRef listed, double,
-                                bool causal, std::optional<double> scale, bool shares_heads) {
+                                const at::Tensor& value, at::IntArrayRef listed, double, bool,
+                                std::optional<double> scale, bool shares_heads) {
   if (!shares_heads && (query.size(1) != key.size(1) || query.size(1) != value.size(1))) return {};
-  causal |= listed[0];
+  const bool causal = listed[0];
   Segments segments;
   for (size_t i = 1; i < listed.size(); i += 4)
     segments.push_back({listed[i], listed[i + 1], listed[i + 2], listed[i + 3]});

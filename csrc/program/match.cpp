@@ -133,7 +133,8 @@ bool Match::replace_norm(const std::string& name, const std::string& with_sum, R
   const auto can_move_up = [&](int32_t member) {
     return editor.can_move_up(member, place, wider.members_);
   };
-  if (!is_plain_sum(editor, sum) || !std::ranges::all_of(members_, can_move_up))
+  if (!is_plain_sum(editor, sum) || std::ranges::count(operands, operands[0]) > 1 ||
+      !std::ranges::all_of(members_, can_move_up))
     return !name.empty() && replace(name, std::move(operands));
   const Registers results = {operands[0], last().results[0]};
   operands[0] = (*sum)[1];

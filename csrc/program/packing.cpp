@@ -56,6 +56,9 @@ class Packer {
       if (const auto wise = wise_.find(start_ + i); wise != wise_.end()) {
         pack(node, wise->second);
       } else {
+        if (const auto factor = hiding_factors_.find(start_ + i); factor != hiding_factors_.end())
+          add("program::check_hides_padding", Kind::alias, factor->second, {kGrid, kReal},
+              axes_[node.operands[0]]);
         for (Register& r : node.operands) {
           if (is_packed(r))
             r = node.op.kind == Kind::size ? stand_in(r)
@@ -79,7 +82,7 @@ class Packer {
     axes_[seed_] = {0, 1, 3};
     for (int32_t i = start_; i < std::ssize(graph_.nodes); ++i) {
       const Node& node = graph_.nodes[i];
-      if (node.op.kind == Kind::write) return false;
+      if (node.op.kind == Kind::write || is_named(node, {"aten::as_strided"})) return false;
       if (is_attention(node) && !has_the_mask(node)) return false;
       if (const auto wise = token_wise(editor_, node, axes_)) {
         for (const Register r : node.results) axes_[r] = wise->axes;
@@ -92,20 +95,15 @@ class Packer {
   bool has_the_mask(const Node& attention) const {
     const Register mask = attention.operands[kAttentionMask];
     const IValue* is_causal = editor_.literal(attention.operands[5]);
-    return editor_.is_none(mask_) ? editor_.is_none(mask)
-                                  : mask == mask_ && is_causal && !is_causal->toBool();
+    return (editor_.is_none(mask_) ? editor_.is_none(mask) : mask == mask_) && is_causal &&
+           !is_causal->toBool();
   }
 
   // Backwards. False if something reads what would not be there.
   bool find_levels() {
-    const auto reads_whole = [&](Register r, int32_t place, bool takes_first) {
-      if (!is_packed(r)) return true;
-      if (!takes_first) needs_all_.insert(r);
-      return axes_[r].batch == 0 && axes_[r].token == 1 && !is_list(r) &&
-             (takes_first || (zeroes_padding_ && place > last_attention_));
-    };
     for (const Register r : graph_.outputs) {
-      if (!reads_whole(r, INT32_MAX, false)) return false;
+      if (is_packed(r) && !(zeroes_padding_ && can_unpack(r))) return false;
+      needs_all_.insert(r);
     }
     for (int32_t i = graph_.nodes.size(); i-- > start_;) {
       const Node& node = graph_.nodes[i];
@@ -119,18 +117,40 @@ class Packer {
         }
         continue;
       }
-      if (!node.operands.empty() && is_packed(node.operands[0]) &&
-          takes_first_token(editor_, node, axes_[node.operands[0]]))
-        takes_firsts_.insert(i);
-      // Our own questions are about strides.
-      const bool asks_sizes = node.op.kind == Kind::size && !node.op.name.starts_with("program::");
       for (const Register r : node.operands) {
-        const bool fits = node.op.kind == Kind::size ? !is_packed(r) || (asks_sizes && !is_list(r))
-                                                     : reads_whole(r, i, takes_firsts_.contains(i));
-        if (!fits) return false;
+        if (is_packed(r) && !can_serve(i, r)) return false;
       }
     }
     return true;
+  }
+
+  // For a node that is not token-wise.
+  bool can_serve(int32_t reader, Register r) {
+    const Node& node = graph_.nodes[reader];
+    // Our own questions are about strides.
+    if (node.op.kind == Kind::size) return !node.op.name.starts_with("program::") && !is_list(r);
+    if (r != node.operands[0] || !can_unpack(r)) return false;
+    if (takes_first_token(editor_, node, axes_[r])) return takes_firsts_.insert(reader).second;
+    // As in mean pooling, where the factor is the mask.
+    const Node& product = graph_.nodes[editor_.maker[r]];
+    if (!sums_tokens(editor_, node, axes_[r]) || !is_named(product, {"aten::mul.Tensor"}))
+      return false;
+    needs_all_.insert(r);
+    const Register factor = product.operands[is_packed(product.operands[0])];
+    hiding_factors_[reader] = factor;
+    return !axes_.contains(factor);
+  }
+
+  // A view of another would lose its strides.
+  bool can_unpack(Register r) {
+    Register source = r;
+    while (is_packed(source) && passes_on(editor_, graph_.nodes[editor_.maker[source]]))
+      source = graph_.nodes[editor_.maker[source]].operands[0];
+    if (!is_packed(source)) return false;
+    sources_[r] = source;
+    const Node& maker = graph_.nodes[editor_.maker[source]];
+    return axes_[r].batch == 0 && axes_[r].token == 1 &&
+           (maker.op.kind < Kind::view || is_named(maker, {"aten::to"})) && !is_list(r);
   }
 
   Level level_of(const Node& node) const {
@@ -171,7 +191,8 @@ class Packer {
     return add("program::like_unpacked", Kind::view, r, {kGrid}, axes_[r]);
   }
 
-  Register unpacked(Register r, bool firsts) {
+  Register unpacked(Register given, bool firsts) {
+    const Register r = sources_.at(given);
     const Register rows = at_level(r, axes_[r], firsts ? Level::firsts : Level::kept);
     return add("program::unpack_tokens", Kind::alias, rows, {kGrid, firsts ? kFirsts : kReal},
                axes_[r]);
@@ -197,8 +218,10 @@ class Packer {
   Register seed_ = 0, mask_ = 0;  // the seed stays whole too
   int32_t start_ = 0, last_attention_ = 0;
   AxesByRegister axes_;
-  std::map<int32_t, TokenWise> wise_;  // by node
-  std::set<int32_t> takes_firsts_;     // of the other nodes
+  std::map<int32_t, TokenWise> wise_;           // by node
+  std::set<int32_t> takes_firsts_;              // of the other nodes
+  std::map<int32_t, Register> hiding_factors_;  // likewise
+  std::map<Register, Register> sources_;        // of those that are unpacked
   std::set<Register> needs_all_;
   std::map<Register, Level> levels_;
   std::array<Register, kFindings> findings_;

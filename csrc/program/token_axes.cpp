@@ -77,11 +77,8 @@ struct Reader {
       if (!gone || in.rank <= 3) return {};
       return TokenAxes{in.batch - (in.batch > *gone), in.token - (in.token > *gone), in.rank - 1};
     }
-    if (is_named(node, {"aten::slice.Tensor"})) {
-      const Register end = node.operands[3];
-      return same_if(feature_axis(1) || (slices_from_start() &&
-                                         (editor.is_none(end) || editor.is_int(end, {INT64_MAX}))));
-    }
+    if (is_named(node, {"aten::slice.Tensor"}))
+      return same_if(feature_axis(1) || passes_on(editor, node));
     if (is_named(node, {"aten::chunk", "aten::split", "aten::split_with_sizes"}))
       return same_if(feature_axis(2).has_value());
     if (is_named(node, {"aten::cat"})) return same_if(feature_axis(1).has_value());
@@ -154,6 +151,19 @@ std::optional<TokenWise> token_wise(const Editor& editor, const Node& node,
       return {};
   }
   return found;
+}
+
+bool passes_on(const Editor& editor, const Node& node) {
+  const Registers& a = node.operands;
+  return is_named(node, {"aten::alias", "aten::dropout", "aten::contiguous",
+                         "intel_ext::match_layout"}) ||
+         (Reader{editor, node, {}}.slices_from_start() &&
+          (editor.is_none(a[3]) || editor.is_int(a[3], {INT64_MAX})));
+}
+
+bool sums_tokens(const Editor& editor, const Node& node, TokenAxes axes) {
+  return is_named(node, {"aten::sum.dim_IntList"}) &&
+         Reader{editor, node, axes}.list(1) == std::vector{axes.token};
 }
 
 bool takes_first_token(const Editor& editor, const Node& node, TokenAxes axes) {

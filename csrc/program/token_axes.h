@@ -33,4 +33,9 @@ std::optional<TokenWise> token_wise(const Editor& editor, const Node& node,
 // Whether it reads only each sequence's first token, of its first operand.
 bool takes_first_token(const Editor& editor, const Node& node, TokenAxes axes);
 
+// Whether its result is its first operand, whole and in the same order.
+bool passes_on(const Editor& editor, const Node& node);
+
+bool sums_tokens(const Editor& editor, const Node& node, TokenAxes axes);
+
 }  // namespace intel_ext::program

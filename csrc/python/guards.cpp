@@ -6,6 +6,7 @@
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "python/bindings.h"
+#include "python/dict_versions.h"
 
 namespace intel_ext::python {
 namespace {
@@ -87,17 +88,6 @@ bool items_hold(PyObject* container, PyObject* expected) {
   return true;
 }
 
-#if PY_VERSION_HEX < 0x030C0000
-// No two states of any dicts have the same version.
-constexpr bool kHasVersions = true;
-uint64_t version_of(PyObject* dict) {
-  return reinterpret_cast<PyDictObject*>(dict)->ma_version_tag;
-}
-#else
-constexpr bool kHasVersions = false;
-uint64_t version_of(PyObject*) { return 0; }
-#endif
-
 py::object dict_of(PyObject* object) {
   auto dict = py::reinterpret_steal<py::object>(PyObject_GenericGetDict(object, nullptr));
   if (!dict) throw py::error_already_set();
@@ -111,7 +101,7 @@ struct Seen {
     // Borrowed: the guards own it, or else the dict of an earlier entry that has not changed.
     PyObject* object;
     PyTypeObject* type;  // if the dict is `object`'s; null if it is `object` itself
-    uint64_t version;
+    DictVersion version;
   };
 
   bool is_unchanged(PyObject* root) const {
@@ -121,7 +111,7 @@ struct Seen {
       const auto& [object, type, version] = entries[i];
       PyObject* owner = object == Py_None ? root : object;
       if (type && Py_TYPE(owner) != type) return false;
-      if (version_of(type ? dict_of(owner).ptr() : owner) != version) return false;
+      if (!version.is_current(type ? dict_of(owner).ptr() : owner)) return false;
     }
     // `.to()` changes a tensor, and no dict.
     return !entries.empty() && std::ranges::all_of(tensors, [](const auto& tensor) {
@@ -156,15 +146,14 @@ bool guards_hold(py::handle root, const py::tuple& groups, Seen& seen) {
   std::vector<Seen::Entry> entries;
   seen.tensors.clear();
   const auto note = [&](PyObject* found) {
-    if (!kHasVersions) return;
     if (!PyDict_Check(found)) return void(seen.tensors.emplace_back(found, tensor_kind(found)));
-    entries.push_back({found, nullptr, version_of(found)});
+    entries.push_back({found, nullptr, DictVersion(found)});
   };
   const auto object = [&](PyObject** record) {  // (object or None for the root, type, entries)
     PyObject* owner = record[0] == Py_None ? root.ptr() : record[0];
     if (reinterpret_cast<PyObject*>(Py_TYPE(owner)) != record[1]) return false;
     const py::object dict = dict_of(owner);
-    if (kHasVersions) entries.push_back({record[0], Py_TYPE(owner), version_of(dict.ptr())});
+    entries.push_back({record[0], Py_TYPE(owner), DictVersion(dict.ptr())});
     return entries_hold(dict.ptr(), record[2], note);
   };
   const auto dict = [&](PyObject** record) {

@@ -64,6 +64,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("stock_is_native", ops::onednn::computes_natively);
   module.def("force_route", force_route);
   module.def("take_last_method", take_last_method);
+  module.def("simulate_cores", simulate_cores);
   module.def("integer_rate", [] { return cpu::active_target().kernels->integer_rate(); });
   module.def("activations", [] {
     std::vector<std::string_view> names;

@@ -112,11 +112,29 @@ program::Op check_op() {
           }};
 }
 
+// Python's own, by its symbol. It gives up where Python would raise, or need more bits.
+program::Op integer_op(char symbol) {
+  return {std::string("program::") + symbol, program::Kind::size,
+          [symbol](ops::Emitter&, ops::Stack& stack) {
+            const __int128 a = stack[0].toInt(), b = stack[1].toInt();
+            if (b == 0 && (symbol == '/' || symbol == '%')) return false;
+            const __int128 rest = b ? (a % b + b) % b : 0;
+            const __int128 result = symbol == '+'   ? a + b
+                                    : symbol == '-' ? a - b
+                                    : symbol == '*' ? a * b
+                                    : symbol == '%' ? rest
+                                                    : (a - rest) / b;
+            stack.assign(1, static_cast<int64_t>(result));
+            return result == static_cast<int64_t>(result);
+          }};
+}
+
 }  // namespace
 
 void bind_program(py::module_& module) {
   py::class_<program::Op>(module, "Op");
   module.def("check_op", check_op);
+  module.def("integer_op", integer_op);
   module.def("unpack_op", program::unpack_list);
   module.def("pack_op", [](bool of_tensors) {
     return program::pack_list(of_tensors ? c10::TypePtr(c10::TensorType::get())

@@ -15,8 +15,10 @@
 #include <exception>
 #include <optional>
 #include <span>
+#include <thread>
 
 #include "cpu/runtime.h"
+#include "cpu/simulation.h"
 #include "runtime/cores.h"
 
 namespace intel_ext {
@@ -54,7 +56,9 @@ class alignas(cpu::kCacheLine) Post {
   }
   bool take_back() { return change(kOffered, kIdle); }
   std::exception_ptr await() {
-    while (!spin_until([&] { return state_.load() != kRunning; })) sched_yield();
+    // A helper that takes much longer may have lost its core.
+    for (int spins = 0; !spin_until([&] { return state_.load() != kRunning; }); ++spins)
+      spins < 10 ? std::this_thread::yield() : std::this_thread::sleep_for(kLongestSpin);
     return std::exchange(error_, nullptr);
   }
   void open() { state_.store(kIdle, std::memory_order_relaxed); }
@@ -135,13 +139,13 @@ void run_workers(int workers, Work work, void* context) {
 // Calls `share(index)` on each thread that torch grants, with 0 on this one.
 void on_each_thread(int count, c10::function_ref<void(int)> share) {
 #if defined(_OPENMP) && !defined(__clang__)
-  at::parallel_for(0, count, 1, [&](int64_t begin, int64_t) { share(begin); });
+  at::parallel_for(0, count, 1, [&](int64_t, int64_t) { share(at::get_thread_num()); });
 #else
   // at::parallel_for is a region in a header. It runs serially without -fopenmp, and with it Clang
   // starts a second pool beside torch's. This is libtorch's own copy, at about 0.2 us more a
   // region.
-  const auto call = [](int64_t begin, int64_t, void* erased) {
-    (*static_cast<decltype(share)*>(erased))(begin);
+  const auto call = [](int64_t, int64_t, void* erased) {
+    (*static_cast<decltype(share)*>(erased))(at::get_thread_num());
   };
   TORCH_CHECK(torch_parallel_for(0, count, 1, call, &share) == AOTI_TORCH_SUCCESS,
               "intel_ext: torch could not run its threads");
@@ -186,7 +190,14 @@ void with_team(c10::function_ref<void()> body) {
 
 uint64_t shared_kernels() { return caller.shared_kernels; }
 
+std::pair<double, double> simulate_cores(int cores) {
+  TORCH_CHECK_VALUE(cores >= 0 && cores <= CPU_SETSIZE, "cannot simulate ", cores, " cores");
+  const cpu::Simulation last = std::exchange(cpu::simulation(), {cores});
+  return {last.shared_seconds, last.longest_seconds};
+}
+
 cpu::Threads threads() {
+  if (const int cores = cpu::simulation().cores) return {cores, run_workers};
   if (caller.team) return {caller.team->threads, run_workers};
   return {at::in_parallel_region() ? 1 : at::get_num_threads(), run_workers};
 }

@@ -3,7 +3,10 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include <utility>
+
 #include "cpu/kernels.h"
+#include "intel_ext/api.h"
 
 namespace intel_ext {
 
@@ -15,5 +18,8 @@ void with_team(c10::function_ref<void()> body);
 
 // How many of this thread's kernels have had helpers.
 uint64_t shared_kernels();
+
+// Starts a `cpu::Simulation` on this thread, or with 0 none. Returns the two times of the last.
+INTEL_EXT_API std::pair<double, double> simulate_cores(int cores);
 
 }  // namespace intel_ext

@@ -18,7 +18,14 @@ from .options import Options
 from .precision import keep_narrow
 
 aten, ours = torch.ops.aten, torch.ops.intel_ext
-_READ_MEMORY = ("as_strided", "sym_stride", "sym_storage_offset", "view_as_complex", "view.dtype")
+_READ_MEMORY = (
+    "as_strided",
+    "sym_stride",
+    "sym_storage_offset",
+    "view_as_complex",
+    "view.dtype",
+    "_pdist_forward",
+)
 
 
 class _Written(enum.IntFlag):

@@ -95,7 +95,7 @@ def optimize(model: Any, *args: Any, **kwargs: Any) -> Any:
         concat_linear: accepted, and changes nothing: joining layers would change the model.
         graph_mode: capture whole graphs with `torch.compile`, rather than block by block.
         skip_padding: let a transformer leave out the tokens that its attention mask hides, even
-            where their rows are returned. Those rows are then zeros.
+            where their rows are returned. Where it does, those rows are zeros.
         sample_input: a tensor, a tuple of arguments or a dict of keywords. The model is run on it
             once, so that the first real call is as fast as the rest.
 
@@ -255,7 +255,14 @@ def _install(module: nn.Module, options: Options, seen: dict[int, bool]) -> bool
         return True
     if id(module) not in seen:
         seen[id(module)] = False
-        inner = dataclasses.replace(options, graph_mode=False) if options.graph_mode else options
+        # A layer of a stack is called by itself only if its parent is not traced, which may then
+        # mix padded rows into the others.
+        is_stack = isinstance(module, nn.ModuleList | nn.Sequential) and len(module) > len(
+            {*map(type, module)}
+        )
+        skips = options.skip_padding and not is_stack
+        inner = dataclasses.replace(options, graph_mode=False, skip_padding=skips)
+        inner = options if inner == options else inner
         below = [_install(child, inner, seen) for child in module.children()]
         seen[id(module)] = any(below) or next(own_weights(module), None) is not None
         if seen[id(module)] and runner.can_install(module) and not isinstance(module, FusedLayer):

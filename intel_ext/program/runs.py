@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 import torch
@@ -73,8 +73,8 @@ def _guess_type(node: Node, types: Types) -> Any:
 
 
 class _OpenRun:
-    def __init__(self, types: Types, skip_padding: bool) -> None:
-        self.types, self.skip_padding = types, skip_padding
+    def __init__(self, types: Types) -> None:
+        self.types = types
         self.builder = Builder()
         self.inputs: dict[Node, Value] = {}
         self.values: dict[Node, Any] = {}
@@ -132,7 +132,7 @@ class _OpenRun:
             self.inputs[argument] = Value(self.builder.native.input(), kind)
         return self.inputs[argument]
 
-    def close(self) -> list[Node | Run]:
+    def close(self, zeroes_padding: bool) -> list[Node | Run]:
         if self.builder.native.work() < _LEAST_WORK:
             return list(self.values)
         registers: list[int] = []
@@ -149,21 +149,27 @@ class _OpenRun:
             if not node.users.keys() <= self.values.keys()
         }
         letters = "".join(value.type.value for value in self.inputs.values())
-        program = self.builder.native.finish(registers, letters, self.skip_padding)
+        program = self.builder.native.finish(registers, letters, zeroes_padding)
         return [Run(list(self.values), program.call, list(self.inputs), results)]
+
+
+def _only_returns(node: Node) -> bool:
+    """A class is called only to make a record of results."""
+    return node.op == "output" or is_dataclass(node.target)
 
 
 def cut_into_runs(graph: Graph, skip_padding: bool) -> list[Node | Run]:
     """In the order in which they are to run."""
     steps: list[Node | Run] = []
     types: Types = {}
-    run = _OpenRun(types, skip_padding)
-    for node in graph.nodes:
+    run = _OpenRun(types)
+    nodes = list(graph.nodes)
+    for place, node in enumerate(nodes):
         if run.take(node):
             continue
         if not run.can_go_ahead(node):
-            steps += run.close()
-            run = _OpenRun(types, skip_padding)
+            steps += run.close(skip_padding and all(map(_only_returns, nodes[place:])))
+            run = _OpenRun(types)
         steps.append(node)
         types[node] = _guess_type(node, types)
     return steps

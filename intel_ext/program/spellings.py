@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from .. import _C
 from ..fusion.pooling import max_pool2d
 from ..fusion.vocabulary import RANK_CHECKS, check, is_native_op, unpack
 from .indexing import getitem, setitem
@@ -60,6 +61,9 @@ def _with_defaults(
     return spelling(builder, wrapper.__name__, *bound.arguments.values())
 
 
+_OF_INTEGERS = {"add": "+", "sub": "-", "mul": "*", "floor_divide": "/", "remainder": "%"}
+
+
 def _operator(name: str, reflected: str | None, in_place: bool, builder: Builder, *a: Any) -> Any:
     if is_tensor(a[0]):
         return call(builder, name + "_" * in_place, *a)
@@ -69,10 +73,18 @@ def _operator(name: str, reflected: str | None, in_place: bool, builder: Builder
     if name == "add" and Type.SHAPE in map(type_of, a):
         require(all(type_of(p) is Type.SHAPE or {*map(type_of, p)} <= {Type.INT} for p in a))
         return builder.add("aten::add.t", a, Type.SHAPE)[0]
-    # TorchScript divides by zero without an error, and makes a float of any power.
-    require(name != "div" or (not isinstance(a[1], Value) and a[1]))
-    require(name != "pow" or type(a[1]) is float)
-    return calculate(builder, "aten::" + name.replace("floor_divide", "floordiv"), *a)
+    if name in _OF_INTEGERS and {*map(type_of, a)} == {Type.INT}:
+        return builder.add(_C.integer_op(_OF_INTEGERS[name]), a, Type.INT)[0]
+    # TorchScript rounds these two otherwise, makes a float of any power, and raises no errors.
+    require(name not in ("floor_divide", "remainder") and (name != "pow" or type(a[1]) is float))
+    if name in ("div", "pow"):
+        builder.check(
+            calculate(builder, "aten::ne", a[1], 0)
+            if name == "div"
+            else calculate(builder, "aten::gt", a[0], 0),
+            True,
+        )
+    return calculate(builder, "aten::" + name, *a)
 
 
 # Python's name, torch's, and torch's for a tensor on the right alone.
@@ -104,6 +116,8 @@ for _python, _name, _reflected in (
 
 def _of_numbers(name: str, builder: Builder, *numbers: Any) -> Value:
     require(len({*map(type_of, numbers)}) == 1)  # `max(2, 1.0)` is an int
+    if name == "aten::sqrt":
+        builder.check(calculate(builder, "aten::ge", numbers[0], 0), True)
     return calculate(builder, name, *numbers)
 
 

@@ -193,3 +193,28 @@ def test_a_cat_on_any_axis_has_stocks_values_and_strides(host, name, layout):
 
     model = block(forward).to(memory_format=layout)
     nodes_run(host, model, (2, 8, 6, 6), (1, 8, 1, 1), (3, 8, 40, 40))
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_a_norm_may_take_the_sum_for_its_weight(host):
+    def forward(s, x):
+        total = s.layer(x).cos() + x
+        return F.layer_norm(total, (8,), total)
+
+    nodes_run(host, block(forward, layer=nn.Linear(8, 8)), (8,))
+
+
+JOINS = {
+    "a gate first": lambda s, x: s.b((y := s.a(x)).mean((2, 3), keepdim=True)).sigmoid() * y,
+    "a cat of both layouts": lambda s, x: torch.cat([s.a(x), s.b(x.contiguous())], 1),
+}
+
+
+@pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.parametrize("name", JOINS)
+def test_values_of_different_origins_meet_in_stocks_layout(host, name):
+    model = block(JOINS[name])
+    fast = host(model, torch.randn(2, 8, 6, 6))
+    for layout in (torch.contiguous_format, torch.channels_last):
+        x = torch.randn(2, 8, 6, 6).contiguous(memory_format=layout)
+        assert_same(fast(x), model(x))

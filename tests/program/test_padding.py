@@ -129,9 +129,54 @@ def test_padding_that_is_read_is_computed(name):
     assert set(rows_computed(fast, *call)) == {27}
 
 
-def test_consent_does_not_cover_padding_that_later_attention_sees():
-    model, call = Encoder(**MIXING["a neighbour's row"]), inputs(right_padded(9, 4, 1))
+@pytest.mark.parametrize("hooked", [None, 0, 1])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        MIXING["a neighbour's row"],
+        MIXING["a mean over tokens"],
+        {"finish": lambda x: F.cross_entropy(x, x.softmax(1))},
+    ],
+)
+def test_consent_does_not_cover_padding_that_the_model_reads(settings, hooked):
+    model, call = Encoder(**settings), inputs(right_padded(9, 4, 1))
+    if hooked is not None:
+        model.layers[hooked].register_forward_hook(lambda *_: None)
     assert_same(intel_ext.optimize(model, skip_padding=True)(*call), model(*call))
+
+
+class Pooled(Encoder):
+    def forward(self, x, mask, weights):
+        for layer in self.layers:
+            x = layer(x, mask)
+        x = F.layer_norm(x, (WIDTH,))
+        return (x * weights.unsqueeze(-1)).sum(1) / weights.sum(1, keepdim=True)
+
+
+@pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.parametrize("padding_weighs", [0.0, 0.5])
+def test_mean_pooling_skips_the_padding_that_it_hides(host, padding_weighs):
+    model, real = Pooled(), right_padded(9, 4, 1).flip(1)
+    call = *inputs(real), torch.where(real, 1.0, padding_weighs)
+    fast = host(model, *call)
+    for _ in range(6):
+        assert_same(fast(*call), model(*call))
+    assert set(rows_computed(fast, *call)) == {27 if padding_weighs else 16}
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda x: x[..., :5][:, 0],
+        lambda x: x[:, 0].as_strided((3, 5), (WIDTH, 1)),
+        lambda x: x[:, 0],
+    ],
+)
+def test_first_tokens_keep_stocks_strides_and_storage(finish):
+    model, (x, mask) = Encoder(finish), inputs(right_padded(9, 4, 1))
+    fast = intel_ext.optimize(model)
+    for given_input in (x, x.transpose(0, 1).contiguous().transpose(0, 1)):
+        assert_same(fast(given_input, mask), model(given_input, mask))
 
 
 def test_what_broadcasts_and_what_counts_tokens_see_the_whole():
@@ -161,11 +206,30 @@ def test_any_other_mask_gives_stocks_answers(change):
     assert_same(intel_ext.optimize(model)(x, change(mask)), model(x, change(mask)))
 
 
+class Adds(nn.Module):
+    def __init__(self, addend):
+        super().__init__()
+        self.addend = addend
+
+    def forward(self, x):
+        return x + self.addend
+
+
 @pytest.mark.parametrize("token", [1, 7])
-def test_a_nan_reaches_what_it_does_in_stock(token):
-    model, (x, mask) = Encoder(), inputs(right_padded(9, 4, 1))
-    x[1, token, 3] = torch.nan
+@pytest.mark.parametrize("enters_later", [False, True])
+def test_a_nan_reaches_what_it_does_in_stock(token, enters_later):
+    x, mask = inputs(right_padded(9, 4, 1))
+    added = torch.zeros_like(x)
+    model = Encoder()
+    model.layers[0].between = Adds(added)
+    (added if enters_later else x)[1, token, 3] = torch.nan
     torch.testing.assert_close(intel_ext.optimize(model)(x, mask), model(x, mask), equal_nan=True)
+
+
+def test_padding_that_may_overflow_is_computed():
+    x, mask = inputs(right_padded(9, 4, 1))
+    x[1, 7, 3] = 1e30
+    assert rows_computed(intel_ext.optimize(Encoder()), x, mask)[-1] == 27
 
 
 def test_attention_on_stock_ops_skips_padding_too(route):

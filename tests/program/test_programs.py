@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 import re
 import signal
 import traceback
@@ -284,3 +285,50 @@ def test_what_follows_from_sizes_is_made_once_unless_it_may_change(host, use):
         x = image(2, 8, 6, width)
         assert_same(results := fast(x), model(x))
         results[-1].zero_()
+
+
+ARITHMETIC = [
+    *("8 % n", "8 // n", "-7 // (n + 2)", "-7 % (n + 2)", "7 % (-n - 2)", "8 / n", "3.0 // n"),
+    *("3.0 % n", "int((n + 7) // 0.8)", "math.sqrt(n - 1)", "n ** -0.5", "(n - 2) ** 2.0"),
+    "n * 6364136223846793005 % 7",
+]
+
+
+@pytest.mark.parametrize("formula", ARITHMETIC)
+def test_arithmetic_on_sizes_is_pythons(formula):
+    compute = eval(f"lambda n: {formula}", {"math": math})
+    model = block(lambda s, x: s.b(s.a(x).sin() * compute(x.size(0))))
+    fast = intel_ext.optimize(model)
+    for batch in (3, 3, 1, 0, 2):
+        x = image(batch, 8, 6, 5)
+        try:
+            expected = model(x)
+        except (ZeroDivisionError, ValueError) as error:
+            with pytest.raises(type(error)):
+                fast(x)
+        else:
+            assert_same(fast(x), expected)
+
+
+class Box:
+    def __init__(self, weights: torch.Tensor):
+        self.weights = weights
+
+
+class ReadsObjects(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = conv(), conv()
+
+    def forward(self, x, named: dict[str, torch.Tensor]):
+        boxes = [Box(named["gain"]) for _ in range(x.size(0))]
+        return self.b(self.a(x).sin() * boxes[0].weights).cos() + named["gain"]
+
+
+def test_objects_in_a_script_split_its_programs():
+    model, call = ReadsObjects().eval(), (image(), {"gain": torch.randn(5)})
+    fast = intel_ext.optimize(torch.jit.script(model))
+    for _ in range(4):
+        with counted() as counts:
+            assert_same(fast(*call), model(*call))
+    assert counts.calls > 0 == counts.failed

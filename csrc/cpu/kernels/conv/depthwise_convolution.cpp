@@ -108,6 +108,19 @@ Epilogue spaced(Epilogue e, int64_t pixel, int64_t step) {
   return e;
 }
 
+Epilogue from_channel(Epilogue e, int64_t first) {
+  const auto skip = [&](auto& rows) {
+    if (rows.data) rows.data = element(rows, 0, first);
+  };
+  skip(e.before);
+  skip(e.after);
+  skip(e.out);
+  e.scale += first;
+  e.shift += first;
+  if (e.slope) e.slope += first;
+  return e;
+}
+
 // For the outputs of one row from `phase` on, a dilation apart.
 void run_row(const Convolution& c, const Epilogue& whole, const Plan& plan, int64_t row,
              int64_t phase, const char* zeros, Sweep& s) {
@@ -169,10 +182,12 @@ bool depthwise_convolution(const Convolution& c, const Epilogue& epilogue, const
   const int64_t padded = round_up(f.groups, kLanes);
   const int workers =
       workers_for(threads, double(rows) * c.width.output * padded / kLanes * (f.taps + 8));
-  parallel(threads, workers, rows, [&](Tasks& tasks) {
+  // A small image has too few rows for many workers, so its channels are cut too, in whole lines.
+  const int64_t slices = rows >= 2 * workers ? 1 : ceil_div(2 * workers, rows);
+  const int64_t slice = round_up(ceil_div(f.groups, slices), 32);
+  parallel(threads, workers, rows * ceil_div(f.groups, slice), [&](Tasks& tasks) {
     Sweep sweep;
     sweep.taps = f.taps;
-    sweep.channels = f.groups;
     sweep.sums_stride = padded;
     char* zeros;
     carve_scratch([&](const auto& take) {
@@ -180,9 +195,14 @@ bool depthwise_convolution(const Convolution& c, const Epilogue& epilogue, const
       take(sweep.sums, kMostOutputs * padded * sizeof(float));
     });
     __builtin_memset(zeros, 0, padded * sizeof(float));
-    for (int64_t row; (row = tasks.next()) >= 0;) {
+    for (int64_t task; (task = tasks.next()) >= 0;) {
+      const int64_t first = task / rows * slice;
+      Convolution part = c;
+      part.input = element(c.input, c.input_dtype, first);
+      part.packed = static_cast<const float*>(c.packed) + first * f.taps;
+      sweep.channels = min(slice, f.groups - first);
       for (int64_t phase = 0; phase < phases; ++phase)
-        run_row(c, epilogue, plan, row, phase, zeros, sweep);
+        run_row(part, from_channel(epilogue, first), plan, task % rows, phase, zeros, sweep);
     }
   });
   return true;

@@ -15,6 +15,7 @@ namespace {
 
 // Outputs in a task: a multiple of both tile heights and of every vector width.
 constexpr int64_t kStrip = 48;
+constexpr int64_t kNarrowStrip = 16;  // where some workers would have none
 constexpr int64_t kMostRows = 256;
 // Weight rows that pass over all panels together: whole tiles, for all but the narrowest panels.
 constexpr int64_t kBand = kRegisters == 32 ? 24 : 12;
@@ -42,6 +43,7 @@ struct Plan {
     width = panel_width(block_rows);
     slab_steps = scaled ? blocks.length / 2 : even_piece(steps, min(budget / block_rows, 4096));
     panel_steps = steps + scaled * blocks.count;
+    if (strips.count * ceil_div(l.rows, block_rows) < workers) strips.cut(kNarrowStrip);
   }
 
   bool scaled;

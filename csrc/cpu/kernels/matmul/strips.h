@@ -7,7 +7,11 @@
 namespace intel_ext::cpu::INTEL_EXT_TARGET {
 
 struct Strips {
-  Strips(const Stage& stage, int64_t width) : stage(stage), width(width) {
+  Strips(const Stage& stage, int64_t width) : stage(stage) { cut(width); }
+
+  void cut(int64_t new_width) {
+    width = new_width;
+    outputs = count = 0;
     for (int64_t i = 0; i < stage.count; ++i) {
       outputs += stage.layers[i].outputs;
       if (i == 0 || !stage.is_chained) count += ceil_div(stage.layers[i].outputs, width);
