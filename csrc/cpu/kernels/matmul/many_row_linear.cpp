@@ -40,7 +40,6 @@ struct Plan {
         converts && strips.outputs > 2 * l.rows ? l.rows + 63 : ceil_div(l.rows, workers);
     const int64_t most = clamp(min(budget / steps, share) / 64 * 64, 64, kMostRows);
     block_rows = even_piece(ceil_div(l.rows, kLanes), most / kLanes) * kLanes;
-    width = panel_width(block_rows);
     slab_steps = scaled ? blocks.length / 2 : even_piece(steps, min(budget / block_rows, 4096));
     panel_steps = steps + scaled * blocks.count;
     if (strips.count * ceil_div(l.rows, block_rows) < workers) strips.cut(kNarrowStrip);
@@ -55,7 +54,6 @@ struct Plan {
   bool stage_weights;  // they need converting, or a zero to complete their last pair
   int workers;
   int64_t block_rows;
-  int64_t width;
   int64_t slab_steps;
   int64_t panel_steps;  // with those of scales
 };
@@ -119,7 +117,16 @@ class Worker {
 
   // The extra line keeps staged rows in different cache sets.
   int64_t staged_stride() const { return round_up(plan_.slab_steps, 16) + 16; }
-  int64_t width_at(int64_t row) const { return min(plan_.width, round_up(rows_, kLanes) - row); }
+
+  // In rows. They are even, since a panel of one vector would load an operand for each product.
+  Span panel(int64_t index) const {
+    return {cut_[index].first * kLanes, cut_[index].count * kLanes};
+  }
+  Span panel_of(int64_t row) const {
+    int64_t index = cut_.count - 1;
+    while (panel(index).first > row) --index;
+    return panel(index);
+  }
 
   // One slab of `count` rows of `from`, in the tile's dtype, with strides in steps.
   Rows stage(const Rows& from, int64_t row, int64_t count, int64_t step, int64_t steps) const {
@@ -133,9 +140,9 @@ class Worker {
 
   // Where a slab of one vector of the block's rows starts.
   float* lanes_at(int64_t row, int64_t slab) const {
-    const int64_t panel_row = row / plan_.width * plan_.width;
+    const auto [panel_row, width] = panel_of(row);
     return panels_ + panel_row * plan_.panel_steps + (row - panel_row) +
-           slab * (plan_.slab_steps + plan_.scaled) * width_at(panel_row);
+           slab * (plan_.slab_steps + plan_.scaled) * width;
   }
 
   // Transposes the block's activations into [panel][step][row].
@@ -144,10 +151,10 @@ class Worker {
     first_row_ = first_row;
     rows_ = min(plan_.block_rows, l_.rows - first_row);
     band_tiles_ = 0;
-    for (int64_t row = 0; row < rows_; row += plan_.width)
-      band_tiles_ += tiles_in(kBand, width_at(row));
+    cut_ = Pieces(ceil_div(rows_, kLanes), kBestVectors);
+    for (int64_t i = 0; i < cut_.count; ++i) band_tiles_ += tiles_in(kBand, panel(i).count);
     for (int64_t row = 0; row < rows_; row += kLanes) {
-      const int64_t width = width_at(row / plan_.width * plan_.width);
+      const int64_t width = panel_of(row).count;
       const int64_t count = min(kLanes, rows_ - row);
       drowned_[row / kLanes] = Ints{};
       for (int64_t step = 0, slab = 0; step < plan_.steps; step += plan_.slab_steps, ++slab) {
@@ -197,11 +204,14 @@ class Worker {
       weights = stage(layer.weight, output, height, step, steps);
     }
 
-    for (int64_t row = 0; row < rows_; row += plan_.width) {
-      multiply_strip({weights.data, weights.stride * size_of(weights.dtype), height, steps,
-                      lanes_at(row, slab), width_at(row), uses_pairs(l_.compute), sums + row,
-                      plan_.block_rows, step > 0, plan_.scaled ? scales : nullptr},
-                     prefetch);
+    for (int64_t i = 0; i < cut_.count; ++i) {
+      const auto [row, width] = panel(i);
+      multiply_strip(
+          {weights.data, weights.stride * size_of(weights.dtype), height, steps,
+           panels_ + row * plan_.panel_steps + slab * (plan_.slab_steps + plan_.scaled) * width,
+           width, uses_pairs(l_.compute), sums + row, plan_.block_rows, step > 0,
+           plan_.scaled ? scales : nullptr},
+          prefetch);
     }
     return true;
   }
@@ -219,6 +229,7 @@ class Worker {
   Ints drowned_[kMostRows / kLanes];
   int64_t first_row_ = -1;
   int64_t rows_ = 0;
+  Pieces cut_;  // of the block's vectors of rows into panels
   int64_t band_tiles_ = 0;
 };
 
