@@ -27,6 +27,7 @@ class Plan:
     guards: Compiled
     tree: Compiled = ()  # those of the guards that say which modules there are
     kinds: bytes | None = None  # of the inputs, if it relies on them
+    grad_mode: bool | None = None  # likewise
     has_checks: bool = False
     checks_late: bool = False  # after a group, whose work a failure would waste
     is_assumed: bool = False  # made without inputs, and fit only to be looked at
@@ -109,7 +110,7 @@ def make_plan(
         if traced.graph is None
         else plan_graph(traced.graph, type(module).__name__, options)
     )
-    plan.is_assumed = traced.is_assumed
+    plan.is_assumed, plan.grad_mode = traced.is_assumed, traced.grad_mode
     plan.guards = compile_guards(traced.guards, module)
     plan.tree = compile_guards(filter(is_about_tree, traced.guards), module)
     if traced.reads_kinds and call.values is not None:

@@ -66,6 +66,8 @@ class Variants:
             plans = (known, *plans)
         for plan in plans:
             fits = plan.kinds is None or values is None or plan.kinds == _C.kinds_of(values)
+            if plan.grad_mode is not None and values is not None:
+                fits = fits and plan.grad_mode == torch.is_grad_enabled()
             if fits and plan not in failed and _C.guards_hold(module, plan.guards, plan.seen):
                 return plan
         return None

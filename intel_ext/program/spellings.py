@@ -203,12 +203,12 @@ def _check_rank(ranks: range, builder: Builder, tensor: Any) -> None:
         builder.check(calculate(builder, name, rank, bound), True)
 
 
-for _norm, _ranks in (
+for _layer, _ranks in (
     (nn.BatchNorm1d, range(2, 4)),
     (nn.BatchNorm2d, range(4, 5)),
     (nn.BatchNorm3d, range(5, 6)),
 ):
-    _SPELLINGS[RANK_CHECKS[_norm._check_input_dim]] = functools.partial(_check_rank, _ranks)
+    _SPELLINGS[RANK_CHECKS[_layer._check_input_dim]] = functools.partial(_check_rank, _ranks)
 
 
 @_spells("to")
@@ -300,6 +300,23 @@ def _interpolate(builder: Builder, _: str, input: Any, size: Any, scale: Any, *r
     corners = {} if mode == "nearest" else {"align_corners": aligned or False}
     operands = {"input": input, "output_size": size, "scale_factors": scale}
     return call(builder, f"upsample_{mode}2d", **operands, **corners)
+
+
+@_spells(torch.einsum)
+def _einsum(builder: Builder, equation: Any, *operands: Any) -> Any:
+    require(len(operands) <= 2)  # for more, the wrapper may choose an order
+    return call(builder, "einsum", equation, operands)
+
+
+@_spells("norm")
+def _norm(builder: Builder, input: Any, p: Any = 2, dim: Any = None, keepdim: Any = False) -> Any:
+    return call(builder, "linalg_vector_norm", input, p, dim, keepdim)
+
+
+@_spells(F.normalize)
+def _normalize(builder: Builder, input: Any, p: Any = 2.0, dim: Any = 1, eps: Any = 1e-12) -> Any:
+    least = call(builder, "clamp_min", _norm(builder, input, p, dim, True), eps)
+    return call(builder, "div", input, call(builder, "expand_as", least, input))
 
 
 @_spells_wrapper(max_pool2d)

@@ -113,13 +113,17 @@ def mutable_default(self, x, seen=[]):  # noqa: B006
         (loops_over_batch, "loops over or star-unpacks"),
         (formats_shape, "makes text"),
         (compares_identity, "compares objects"),
-        (asks_grad_mode, "calls `is_grad_enabled`"),
     ],
 )
 def test_what_cannot_be_traced_runs_as_written(forward, reason):
     optimized = check(block(forward, count=0, kept=[]), image())
     assert reason in intel_ext.explain(optimized).untraced[0].reason
     assert runs_our_kernels(optimized, image())
+
+
+def test_each_grad_mode_gets_its_own_trace():
+    optimized = check(block(asks_grad_mode), image())
+    assert not intel_ext.explain(optimized, image()).untraced
 
 
 def optional_arguments(self, x, gate=None, *, scale=1, twice=False):

@@ -1,15 +1,20 @@
 """Libraries' models run from their root as one program, and return what they did."""
 
 import sys
+from collections import OrderedDict
 from dataclasses import dataclass
 
+import diffusers
+import peft
 import pytest
 import timm
 import torch
+import torchvision
 import transformers
-from blocks import block, image, ops_run
+from blocks import block, image, ops_run, reveal
 from counts import counted
 from reference import assert_same
+from torch import nn
 from transformers.utils import ModelOutput
 
 import intel_ext
@@ -84,6 +89,136 @@ def test_a_new_shape_makes_as_many_python_calls_at_any_depth(name):
             calls.append(python_calls(lambda: fast(**fresh)))  # noqa: B023
         assert counts.calls == 1
     assert calls[0] == calls[1]
+
+
+def unet():
+    return diffusers.UNet2DConditionModel(
+        block_out_channels=(32, 32),
+        down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
+        cross_attention_dim=8,
+        layers_per_block=1,
+    ), (image(1, 4, 8, 8), torch.tensor(5), image(1, 7, 8))
+
+
+def whisper_encoder():
+    sizes = {"d_model": 24, "encoder_ffn_dim": 32, "max_source_positions": 20}
+    config = transformers.WhisperConfig(encoder_layers=2, decoder_layers=1, **sizes)
+    return transformers.WhisperModel(config).encoder, (image(2, 80, 40),)
+
+
+def adapted_bert():
+    config = peft.LoraConfig(init_lora_weights=False)
+    return peft.inject_adapter_in_model(config, of_transformers("bert")), (text(7)["input_ids"],)
+
+
+OTHERS = {
+    "unet": unet,
+    "vae": lambda: (
+        diffusers.AutoencoderKL(block_out_channels=(32,)).decoder,
+        (image(1, 4, 6, 6),),
+    ),
+    "whisper": whisper_encoder,
+    "lora": adapted_bert,
+    "torchvision's vit": lambda: (
+        torchvision.models.VisionTransformer(32, 8, 2, 2, 16, 32),
+        (image(2, 3, 32, 32),),
+    ),
+    "swin v2": lambda: (
+        torchvision.models.SwinTransformer(
+            [4, 4],
+            8,
+            [2],
+            [2],
+            [4, 4],
+            block=torchvision.models.swin_transformer.SwinTransformerBlockV2,
+        ),
+        (image(2, 3, 32, 32),),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_libraries_models_are_one_program(name):
+    model, inputs = OTHERS[name]()
+    fast = intel_ext.optimize(reveal(model).eval())
+    for _ in range(4):
+        with counted() as counts:
+            result = fast(*inputs)
+        assert_same(result, model(*inputs))
+    assert counts.calls == 1
+
+
+def test_a_setting_of_diffusers_takes_effect():
+    model, inputs = unet()
+    fast = intel_ext.optimize(model.eval())
+    fast(*inputs)
+    for each in (model, fast):
+        each.register_to_config(center_input_sample=True)
+    assert_same(fast(*inputs), model(*inputs))
+
+
+ATTENDING = {
+    "to itself": lambda s, y: s.attention(y, y, y, need_weights=False),
+    "with weights": lambda s, y: s.attention(y, y, y),
+    "to another": lambda s, y: s.attention(y, y.cos(), y, need_weights=False),
+    "with a mask": lambda s, y: s.attention(y, y, y, y[..., 0] > 1, False),
+    "without a batch": lambda s, y: s.attention(*[y[0]] * 3, need_weights=False),
+}
+
+
+@pytest.mark.parametrize("name", ATTENDING)
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"batch_first": False}, {"bias": False}, {"add_bias_kv": True}, {"num_heads": 1}],
+)
+def test_torchs_attention_is_traced_where_it_is_plain(name, settings):
+    use, attention = (
+        ATTENDING[name],
+        nn.MultiheadAttention(8, **{"num_heads": 2, "batch_first": True, **settings}),
+    )
+    model = block(
+        lambda s, x: use(s, s.layer(x)), layer=nn.Linear(8, 8), attention=reveal(attention)
+    )
+    fast, x = intel_ext.optimize(model), image(3, 5, 8)
+    for gradients in (False, True, False):
+        with torch.set_grad_enabled(gradients):
+            assert_same(fast(x), model(x))
+    is_plain = name == "to itself" and not settings
+    assert (
+        "aten::scaled_dot_product_attention" in ops_run(fast, x)
+        and "aten::linear" not in ops_run(fast, x)
+    ) == is_plain
+
+
+class Scaler:
+    factor = 2.0
+
+    def __call__(self, y):
+        return y * self.factor
+
+
+class Delegating(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.scaler = nn.Linear(8, 8), Scaler()
+
+    def __getattr__(self, name):
+        return self.__dict__["scaler"].factor if name == "shift" else super().__getattr__(name)
+
+    def forward(self, x):
+        results = OrderedDict(scaled=self.scaler(self.layer(x)))
+        results["shifted"] = results["scaled"] + self.shift
+        return results
+
+
+def test_callable_objects_own_lookups_and_ordered_dicts_are_followed(monkeypatch):
+    model, x = Delegating(), image(3, 8)
+    fast = intel_ext.optimize(model)
+    for name, value in [("factor", 2.0), ("factor", 3.0), ("__call__", lambda self, y: -y)]:
+        monkeypatch.setattr(Scaler, name, value)
+        assert_same(fast(x), model(x))
+        assert not intel_ext.explain(fast, x).untraced
 
 
 def test_a_mask_that_comes_and_goes_keeps_the_model_whole():

@@ -3,27 +3,32 @@
 Each model is of one object or function of its library, so other code is traced as without it.
 """
 
-import dataclasses
 import functools
+import importlib
 import sys
+from contextlib import suppress
 
 from ... import _C
 from ..tracer.interfaces import Interfaces
+from . import multi_head_attention
+
+# Our file for each library, and the module of it that any of its models has loaded.
+_LIBRARIES = {
+    "transformers": "transformers.modeling_utils",
+    "diffusers": "diffusers.models.modeling_utils",
+}
 
 
 @functools.cache
-def _of_transformers() -> Interfaces:
-    try:
-        from . import transformers
-    except ImportError:  # a release before 5
-        return Interfaces()
-    _C.HANDED_ON.update(transformers.INTERFACES.handed_on)  # for `_C.signature`
-    return transformers.INTERFACES
+def _interfaces_of(*libraries: str) -> Interfaces:
+    found = multi_head_attention.INTERFACES
+    for library in libraries:
+        with suppress(ImportError):  # an older release
+            found |= importlib.import_module(f".{library}", __name__).INTERFACES
+    _C.HANDED_ON.update(found.handed_on)  # for `_C.signature`
+    return found
 
 
 def loaded_interfaces() -> Interfaces:
-    """Imports no library."""
-    found = _of_transformers() if "transformers.modeling_utils" in sys.modules else Interfaces()
-    if base := getattr(sys.modules.get("diffusers.utils.outputs"), "BaseOutput", None):
-        found = dataclasses.replace(found, records=(*found.records, base))
-    return found
+    """Loads no library."""
+    return _interfaces_of(*(name for name, sign in _LIBRARIES.items() if sign in sys.modules))

@@ -3,31 +3,18 @@
 If a release makes one of these otherwise, the models that use it are traced from further down.
 """
 
-import inspect
-from collections.abc import Iterator
-from types import CodeType
 from typing import Any
 
 import torch
 from transformers.cache_utils import DynamicCache
 from transformers.utils import generic, import_utils, output_capturing
 
+from ..tracer.bytecode import defined_by
 from ..tracer.decline import Decline
 from ..tracer.interfaces import Interfaces
 from ..tracer.objects import StandIn, fields, real_of
 from ..tracer.world import World
 from . import attention, hub_kernels
-
-
-def _code_in(code: CodeType) -> Iterator[CodeType]:
-    for inner in filter(inspect.iscode, code.co_consts):
-        yield inner
-        yield from _code_in(inner)
-
-
-def _defined_by(module: object, name: str) -> set[CodeType]:
-    function = inspect.unwrap(getattr(module, name, lambda: None))
-    return set(_code_in(function.__code__))
 
 
 def _is_tracing(world: World) -> StandIn:
@@ -81,7 +68,7 @@ INTERFACES = Interfaces(
         (_REGISTRY, _registry),
     ],
     records=(generic.ModelOutput,),
-    tidy=_defined_by(output_capturing, "capture_outputs")
-    | _defined_by(generic, "merge_with_config_defaults"),
-    idle_hooks=_defined_by(output_capturing, "install_output_capuring_hook"),
+    tidy=defined_by(output_capturing, "capture_outputs")
+    | defined_by(generic, "merge_with_config_defaults"),
+    idle_hooks=defined_by(output_capturing, "install_output_capuring_hook"),
 )

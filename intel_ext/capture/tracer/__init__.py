@@ -54,6 +54,7 @@ class Trace:
     guards: list[Guard]
     reads_kinds: bool  # whether it holds only for inputs of the call's kinds
     is_assumed: bool  # whether it needed the inputs that it was not given
+    grad_mode: bool | None  # the one that it holds for, unless it holds for both
     refusal: str | None = None
 
 
@@ -87,7 +88,7 @@ def trace(
     for kind in (entry[1] if isinstance(entry, tuple) else entry for entry in call.signature):
         # A signature has such a class as soon as its library is loaded.
         if isinstance(kind, type) and kind not in call.interfaces.handed_on:
-            return Trace(None, [], False, False, f"takes a {kind.__name__}")
+            return Trace(None, [], False, False, None, f"takes a {kind.__name__}")
     examples = None if call.values is None else Examples(LowerLayers(options.policy()))
     recording = Recording(examples, call.may_check, call.is_jit_trace)
     caller = Caller(recording, module, has_own_settings, call.interfaces)
@@ -102,12 +103,10 @@ def trace(
     try:
         result = with_records_made(recording, caller.inline(module, args, kwargs))
         recording.graph.output(map_values(lambda value: computed_of(value).node, result))
-        return Trace(
-            recording.graph, recording.guards, recording.reads_kinds, recording.missed_examples
-        )
+        return Trace(recording.graph, recording.guards, *recording.conditions())
     except Decline as decline:
         guards = [guard for guard in recording.guards if guard.structural]
-        return Trace(None, guards, recording.reads_kinds, recording.missed_examples, str(decline))
+        return Trace(None, guards, *recording.conditions(), str(decline))
     except Interrupted as interrupted:
         error: BaseException = interrupted.args[0]
     finally:

@@ -9,7 +9,7 @@ from torch import nn
 from ... import _C
 from ..guards import Guard
 from .decline import Decline
-from .objects import StandIn, fields
+from .objects import InstanceStandIn, StandIn, fields
 from .recording import computed_of, is_value
 from .stock import class_attribute
 from .world import World
@@ -18,6 +18,12 @@ _REGISTRIES = ("_parameters", "_buffers", "_modules")
 _HEAP_TYPE = 1 << 9
 _MODULES_GETATTR = vars(nn.Module)["__getattr__"]
 _INDEXING = (nn.Sequential.__getitem__, nn.ModuleList.__getitem__)
+
+
+class _State(InstanceStandIn):
+    """For an object's `__dict__`."""
+
+    __slots__ = ()
 
 
 def is_plain_object(value: object) -> bool:
@@ -55,6 +61,8 @@ def from_class(
     if instance is not None:
         if value is object.__getattribute__:
             return StandIn(value, call=functools.partial(_read_plainly, world, instance))
+        if value is _MODULES_GETATTR:
+            return StandIn(value, call=functools.partial(_read_registered, world, instance))
         if type(value) is property:
             return world.wrap(value.fget, name)(world.wrap(instance, name))
         if type(value) is FunctionType:
@@ -91,11 +99,21 @@ def _state_of(world: World, instance: object) -> StandIn:
         world.recording.guard(Guard("object", instance, name, _C.ABSENT))
         return default
 
-    return StandIn(vars(instance), fields(vars(instance), get=get))
+    def contains(name: str) -> bool:
+        return get(name, _C.ABSENT) is not _C.ABSENT
+
+    def item(name: str) -> Any:
+        if (found := get(name, _C.ABSENT)) is _C.ABSENT:
+            raise KeyError(name)
+        return found
+
+    return _State(
+        vars(instance), fields(vars(instance), get=get, __contains__=contains, __getitem__=item)
+    )
 
 
 def _read_plainly(world: World, instance: Any, name: str) -> Any:
-    """Python's order: properties, the instance, the class, then `nn.Module.__getattr__`."""
+    """Python's order: properties, the instance, the class, then `__getattr__`."""
     guard, cls, state = world.recording.guard, type(instance), vars(instance)
     if name == "__class__":
         return class_of(world, instance)
@@ -107,7 +125,10 @@ def _read_plainly(world: World, instance: Any, name: str) -> Any:
         world.read_entry(state, "_modules", instance)
         return lambda index: world.wrap(instance[index], name)
     if hasattr(type(in_class), "__set__"):
-        return from_class(world, cls, name, instance)
+        try:
+            return from_class(world, cls, name, instance)
+        except AttributeError:
+            return _read_missing(world, instance, name)
     if name in state:
         world.note_read(instance, name)
         return world.read_entry(state, name, instance)
@@ -115,10 +136,20 @@ def _read_plainly(world: World, instance: Any, name: str) -> Any:
     if in_class is not _C.ABSENT:
         return from_class(world, cls, name, instance)
 
-    is_module = isinstance(instance, nn.Module)
-    if look_up(world, cls, "__getattr__") is not (_MODULES_GETATTR if is_module else _C.ABSENT):
-        raise Decline("has its own `__getattr__`")
-    for kind in _REGISTRIES if is_module else ():
+    return _read_missing(world, instance, name)
+
+
+def _read_missing(world: World, instance: object, name: str) -> Any:
+    if look_up(world, type(instance), "__getattr__") is not _C.ABSENT:
+        return from_class(world, type(instance), "__getattr__", instance)(name)
+    world.note_read(instance, name)
+    raise AttributeError(name)
+
+
+def _read_registered(world: World, instance: Any, name: str) -> Any:
+    """`nn.Module.__getattr__`."""
+    guard, state = world.recording.guard, vars(instance)
+    for kind in _REGISTRIES:
         guard(Guard("object", instance, kind, state[kind], structural=True))
         if name in state[kind]:
             found = world.read_entry(state[kind], name)

@@ -179,3 +179,13 @@ def _unpackings(code: CodeType) -> dict[int, int]:
 def unpack_count(frame: FrameType) -> int | None:
     """How many names the frame is unpacking a sequence into, if it is."""
     return _unpackings(frame.f_code).get(frame.f_lasti)
+
+
+def defined_by(module: object, name: str) -> set[CodeType]:
+    """The code of the functions inside that function, if the module has it."""
+    found: set[CodeType] = set()
+    pending = [inspect.unwrap(getattr(module, name, lambda: None)).__code__]
+    while pending:
+        pending += (inner := list(filter(inspect.iscode, pending.pop().co_consts)))
+        found.update(inner)
+    return found

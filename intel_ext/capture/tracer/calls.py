@@ -6,6 +6,7 @@ import enum
 import functools
 import inspect
 import sys
+from collections import OrderedDict
 from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any
@@ -34,6 +35,7 @@ from .records import make_record
 from .values import Unknown, may_be_none
 from .world import World
 
+_MUTABLE = (list, dict, OrderedDict)
 _FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _HOOKS = (*_FORWARD_HOOKS, "_backward_hooks", "_backward_pre_hooks")
 _MODULES_CALL = {"__call__": nn.Module._wrapped_call_impl, "_call_impl": nn.Module._call_impl}
@@ -44,8 +46,8 @@ PASSES_CALLS_ON = "_intel_ext_passes_calls_on"
 
 def _leaves(value: Any) -> list[Any]:
     """With the containers on the way to them."""
-    if type(value) in (tuple, list, dict):
-        items = value.values() if type(value) is dict else value
+    if type(value) in (tuple, *_MUTABLE):
+        items = value.values() if issubclass(type(value), dict) else value
         return [value, *(leaf for item in items for leaf in _leaves(item))]
     return [value]
 
@@ -57,9 +59,7 @@ def _may_be_none(value: Any) -> bool:
 def _is_opaque(value: Any) -> bool:
     """As an iterator or a closure is, which may hold any stand-in."""
     cls = type(value)
-    return not (
-        cls in (tuple, list, dict) or issubclass(cls, StandIn | Value) or is_constant(value)
-    )
+    return not (cls in (tuple, *_MUTABLE) or issubclass(cls, StandIn | Value) or is_constant(value))
 
 
 def _make_error(cls: type[Exception], /, *message: Any) -> Exception:
@@ -102,8 +102,13 @@ class Caller:
         for modelled, make in self._interfaces.modelled:
             if value is modelled:
                 return make(world)
+        if model := self._interfaces.instances.get(cls):
+            return model(world, value)
+        if attributes.is_plain_object(value):
+            call = functools.partial(self._call_object, value) if callable(value) else None
+            return InstanceStandIn(value, read, call)
         if not callable(value):
-            return InstanceStandIn(value, read) if attributes.is_plain_object(value) else None
+            return None
         if (known := library.stand_in_for(world, value, self._interfaces)) is not None:
             return known
         if cls is FunctionType:
@@ -140,6 +145,12 @@ class Caller:
         kind = StandIn(FunctionType, fields(FunctionType, __name__=FunctionType.__name__))
         names = {"__name__": function.__name__, "__module__": function.__module__}
         return fields(function, **names, __class__=kind)(name)
+
+    def _call_object(self, instance: object, /, *args: Any, **kwargs: Any) -> Any:
+        attributes.class_of(self.world, instance)
+        return attributes.from_class(self.world, type(instance), "__call__", instance)(
+            *args, **kwargs
+        )
 
     def _call_bound(
         self, function: Any, bound: Any, keywords: Any, /, *args: Any, **kwargs: Any
@@ -234,7 +245,7 @@ class Caller:
             (c, c.copy())
             for a in (*args, *kwargs.values())
             for c in _leaves(a)
-            if type(c) in (list, dict)
+            if type(c) in _MUTABLE
         ]
 
         def undo() -> None:
@@ -315,7 +326,7 @@ class Caller:
         except Decline as decline:
             reason = str(decline)
         # The child could keep or change a list.
-        if any(type(a) in (list, dict) for arg in (*args, *kwargs.values()) for a in _leaves(arg)):
+        if any(type(a) in _MUTABLE for arg in (*args, *kwargs.values()) for a in _leaves(arg)):
             raise Decline(f"passes a list or dict to a child that {reason}")
         if any(module is outer for outer in recording.modules):
             raise Decline("calls itself")

@@ -20,9 +20,18 @@ class Interfaces:
     handed_on: Mapping[type, frozenset[str]] = field(default_factory=dict)
     # Objects that cannot be traced, each with the function that makes its stand-in for a `World`.
     modelled: Sequence[tuple[object, Callable[[Any], Any]]] = ()
+    # Likewise for all instances of a class. The function takes the instance too.
+    instances: Mapping[type, Callable[[Any, Any], Any]] = field(default_factory=dict)
     # The bases of dataclasses that only hold results.
     records: tuple[type, ...] = ()
     # Functions whose `finally` only undoes what they did themselves.
     tidy: Collection[CodeType] = ()
     # Forward hooks that do nothing while the recording's `hooks_are_idle`.
     idle_hooks: Collection[CodeType] = ()
+
+    def __or__(self, other: "Interfaces") -> "Interfaces":
+        both: Any = (
+            {**ours, **theirs} if isinstance(ours, Mapping) else (*ours, *theirs)
+            for ours, theirs in zip(vars(self).values(), vars(other).values(), strict=True)
+        )
+        return Interfaces(*both)

@@ -7,6 +7,7 @@ import itertools
 import math
 import operator
 import sys
+from collections import OrderedDict
 from collections.abc import Callable
 from types import FunctionType, MethodType, UnionType
 from typing import Any
@@ -30,7 +31,7 @@ from .world import World
 _AS_THEY_ARE = (
     *(all, any, bool, dict, enumerate, iter, list, map, filter, next, range, reversed, set),
     *(slice, sorted, str, sum, tuple, zip, itertools.chain, itertools.islice, itertools.repeat),
-    *(torch.device, torch.iinfo, torch.promote_types, KeyError, AttributeError),
+    *(torch.device, torch.iinfo, torch.promote_types, KeyError, AttributeError, OrderedDict),
 )
 # These run too, unless an argument is a computed value: then they are recorded.
 _ARITHMETIC = (
@@ -204,6 +205,13 @@ def _make_activation(cls: type[nn.Module], world: World, /, *args: Any, **kwargs
     return world.wrap(cls(*args, **kwargs), cls.__name__)
 
 
+def _is_grad_enabled(world: World) -> bool:
+    if world.recording.state.untraced_calls:
+        raise Decline("asks for the grad mode after calling a child that may have changed it")
+    world.recording.grad_mode = torch.is_grad_enabled()
+    return world.recording.grad_mode
+
+
 def _no(world: World, *args: object) -> bool:
     return False
 
@@ -220,6 +228,7 @@ _MODELS: dict[Any, Callable[..., Any]] = {
     torch.is_tensor: lambda world, value: _isinstance(world, value, torch.Tensor),
     torch._assert: _assert,
     torch.finfo: _finfo,
+    torch.is_grad_enabled: _is_grad_enabled,
     torch.jit.is_scripting: _no,  # type: ignore[attr-defined]
     torch.compiler.is_compiling: _no,
     torch.compiler.is_exporting: _no,

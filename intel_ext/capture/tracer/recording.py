@@ -183,6 +183,7 @@ class Recording:
         self.modules: list[nn.Module] = []  # those being inlined
         self.is_jit_trace = is_jit_trace
         self.reads_kinds = self.missed_examples = False
+        self.grad_mode: bool | None = None  # if it was asked for
         self._examples = examples
         self._may_check = may_check
         self._kind_is_guarded: set[Node] = set()
@@ -190,6 +191,9 @@ class Recording:
 
     def guard(self, guard: Guard) -> None:
         self.guards.append(guard)
+
+    def conditions(self) -> tuple[bool, bool, bool | None]:
+        return self.reads_kinds, self.missed_examples, self.grad_mode
 
     def mark(self) -> Mark:
         return Mark(self.graph._root.prev, len(self.guards), dataclasses.replace(self.state))

@@ -7,6 +7,7 @@ class, except that it looks into no tensor. The block makes its own only of thos
 import dataclasses
 import functools
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -87,7 +88,7 @@ def make_record(world: World, cls: type, base: type, /, *args: Any, **kwargs: An
 
 
 def with_records_made(recording: Recording, result: Any) -> Any:
-    """A block's result, with a node in place of each record."""
+    """A block's result, with a node in place of each record and `OrderedDict`."""
     made: dict[int, Unknown] = {}
 
     def make(value: Any) -> Any:
@@ -95,10 +96,13 @@ def with_records_made(recording: Recording, result: Any) -> Any:
             return type(value)(map(make, value))
         if type(value) is dict:
             return {key: make(item) for key, item in value.items()}
+        if type(value) is OrderedDict and id(value) not in made:
+            items = make(list(value.items()))
+            made[id(value)] = Unknown(recording.record(OrderedDict, (items,), {}, Effects()))
         if type(value) is Record and id(value) not in made:
             args, kwargs = make(object.__getattribute__(value, "_arguments"))
             cls: Callable[..., Any] = type(real_of(value))
             made[id(value)] = Unknown(recording.record(cls, args, kwargs, Effects()))
-        return made[id(value)] if type(value) is Record else value
+        return made[id(value)] if type(value) in (Record, OrderedDict) else value
 
     return make(result)
