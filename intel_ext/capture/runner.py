@@ -142,8 +142,9 @@ class Runner:
         runner = vars(child).get("_call_impl")
         if not isinstance(runner, Runner):
             return runner is not None or id(child) in _restored
-        as_child = {"graph_mode": False, "skip_padding": runner.options.skip_padding}
-        return runner.options != dataclasses.replace(self.options, **as_child)
+        return runner.options != dataclasses.replace(
+            self.options, graph_mode=False, skip_padding=runner.options.skip_padding
+        )
 
     def likely_plan(self, module: nn.Module) -> Plan:
         """For the kind of call that it saw last, or else for one tensor per required argument."""

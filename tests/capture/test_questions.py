@@ -159,13 +159,19 @@ def test_shapes_that_take_turns_are_traced_once_each(monkeypatch):
     assert ops_run(optimized, image()).count("intel_ext::convolution") == 2
 
 
-def test_a_branch_on_values_that_keeps_turning_ends_up_running_as_written():
-    model, x = block(lambda s, x: s.a(x).relu() if x.sum() > 0 else s.b(x)), image()
+@pytest.mark.parametrize("wastes_a_layer", [True, False])
+def test_a_branch_on_values_that_keeps_turning_ends_up_running_as_written(wastes_a_layer):
+    def forward(s, x):
+        y = s.b(x) if wastes_a_layer else x
+        return s.a(y).relu() if x.sum() > 0 else s.b(y)
+
+    model, x = block(forward), image()
     optimized = intel_ext.optimize(model)
     assert not intel_ext.explain(optimized, x).untraced
     for sign in (1, -1) * 10:
         assert_same(optimized(sign * x), model(sign * x))
-    assert "one way or another" in intel_ext.explain(optimized, x).untraced[0].reason
+    untraced = intel_ext.explain(optimized, x).untraced
+    assert ["one way or another" in each.reason for each in untraced] == [True] * wastes_a_layer
 
 
 def test_bad_input_on_the_first_call_costs_no_fusion_later():
@@ -365,16 +371,11 @@ def whisper():
 
 
 @pytest.mark.parametrize("make", [t5, whisper])
-def test_the_layers_of_t5_and_whisper_are_traced_whole(make):
+def test_t5_and_whisper_are_traced_whole(make):
     model, inputs = make()
     optimized = intel_ext.optimize(model.eval())
     for length in (5, 1, 5):
         inputs.update(decoder_input_ids=torch.randint(99, (2, length)), use_cache=False)
         assert_same(optimized(**inputs)[0], model(**inputs)[0])
-    layers = [
-        m for m in optimized.modules() if isinstance(m, transformers.GradientCheckpointingLayer)
-    ]
-    assert len(layers) == 4
-    for layer in layers:
-        plans = list(runner_of(layer).variants)
-        assert plans and all(plan.groups and not plan.called for plan in plans)
+    plans = list(runner_of(optimized).variants)
+    assert plans and all(plan.groups and not plan.called for plan in plans)

@@ -180,7 +180,7 @@ def test_torchs_attention_is_traced_where_it_is_plain(name, settings):
     model = block(
         lambda s, x: use(s, s.layer(x)), layer=nn.Linear(8, 8), attention=reveal(attention)
     )
-    fast, x = intel_ext.optimize(model), image(3, 5, 8)
+    fast, x = intel_ext.optimize(model), image(5, 5, 8)
     for gradients in (False, True, False):
         with torch.set_grad_enabled(gradients):
             assert_same(fast(x), model(x))

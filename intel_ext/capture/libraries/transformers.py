@@ -19,7 +19,7 @@ from . import attention, hub_kernels
 
 def _is_tracing(world: World) -> StandIn:
     def answer(tensor: object = None) -> bool:
-        if torch.cuda.is_initialized() or torch.xpu.is_initialized():  # type: ignore[no-untyped-call]
+        if torch.cuda.is_initialized() or torch.xpu.is_initialized():
             raise Decline("asks whether a GPU's graph is being captured")
         return False
 

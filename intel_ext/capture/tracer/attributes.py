@@ -156,9 +156,8 @@ def _read_registered(world: World, instance: Any, name: str) -> Any:
             if not is_value(found):
                 world.note_read(instance, name)
             elif id(instance) in world.unsettled:
-                computed_of(
-                    found
-                ).example = None  # it is read as the block runs, and may be another
+                # It is read as the block runs, and may be another.
+                computed_of(found).example = None
             return found
         guard(Guard("dict", state[kind], name, _C.ABSENT))
     world.note_read(instance, name)

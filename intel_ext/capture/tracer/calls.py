@@ -104,11 +104,11 @@ class Caller:
                 return make(world)
         if model := self._interfaces.instances.get(cls):
             return model(world, value)
-        if attributes.is_plain_object(value):
-            call = functools.partial(self._call_object, value) if callable(value) else None
-            return InstanceStandIn(value, read, call)
         if not callable(value):
-            return None
+            return InstanceStandIn(value, read) if attributes.is_plain_object(value) else None
+        is_python = type(stock.class_attribute(cls.__mro__, "__call__")) is FunctionType
+        if is_python and attributes.is_plain_object(value):
+            return InstanceStandIn(value, read, functools.partial(self._call_object, value))
         if (known := library.stand_in_for(world, value, self._interfaces)) is not None:
             return known
         if cls is FunctionType:
