@@ -150,7 +150,9 @@ class Packer {
     sources_[r] = source;
     const Node& maker = graph_.nodes[editor_.maker[source]];
     return axes_[r].batch == 0 && axes_[r].token == 1 &&
-           (maker.op.kind < Kind::view || is_named(maker, {"aten::to"})) && !is_list(r);
+           (is_named(maker, {"aten::to"}) ? can_unpack(maker.operands[0])
+                                          : maker.op.kind < Kind::view) &&
+           !is_list(r);
   }
 
   Level level_of(const Node& node) const {

@@ -31,7 +31,7 @@ class DictVersion {
 class DictVersion {
  public:
   explicit DictVersion(PyObject* dict) : dict_(dict) {
-    if (watcher() < 0 || PyDict_Watch(watcher(), dict) != 0) {
+    if (watcher() < 0 || !give_own_table(dict) || PyDict_Watch(watcher(), dict) != 0) {
       PyErr_Clear();
       return;
     }
@@ -42,6 +42,16 @@ class DictVersion {
   bool is_current(PyObject* dict) const { return dict == dict_ && is_unchanged_ && *is_unchanged_; }
 
  private:
+  // While an object's attributes lie in the object itself, stores to them bypass its dict's
+  // watchers. A key that is no string moves them out for good.
+  static bool give_own_table(PyObject* dict) {
+    const auto is_split = [&] {
+      return reinterpret_cast<PyDictObject*>(dict)->ma_values != nullptr;
+    };
+    if (is_split() && PyDict_SetItem(dict, Py_None, Py_None) == 0) PyDict_DelItem(dict, Py_None);
+    return !is_split();
+  }
+
   // Never destroyed, since dicts end during shutdown too.
   static std::unordered_map<PyObject*, std::shared_ptr<bool> >& flags() {
     static auto& all = *new std::unordered_map<PyObject*, std::shared_ptr<bool> >;

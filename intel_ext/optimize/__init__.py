@@ -248,6 +248,17 @@ def _options(dtype: torch.dtype | None, level: object, **switches: object) -> Op
     return Options(dtype, epilogues=on, **settings)
 
 
+def _for_child(parent: nn.Module, child: nn.Module, options: Options) -> Options:
+    # A layer of a stack is called by itself only if its parent is not traced, which may then mix
+    # padded rows into the others.
+    if options.skip_padding and (
+        isinstance(parent, nn.ModuleList | nn.ModuleDict)
+        or sum(type(other) is type(child) for other in parent.children()) > 1
+    ):
+        options = dataclasses.replace(options, skip_padding=False)
+    return dataclasses.replace(options, graph_mode=False) if options.graph_mode else options
+
+
 def _install(module: nn.Module, options: Options, seen: dict[int, bool]) -> bool:
     """Gives a runner to each module that has a weight in or below it. Returns whether it has."""
     if program.is_program(module):
@@ -255,15 +266,7 @@ def _install(module: nn.Module, options: Options, seen: dict[int, bool]) -> bool
         return True
     if id(module) not in seen:
         seen[id(module)] = False
-        # A layer of a stack is called by itself only if its parent is not traced, which may then
-        # mix padded rows into the others.
-        is_stack = isinstance(module, nn.ModuleList | nn.Sequential) and len(module) > len(
-            {*map(type, module)}
-        )
-        skips = options.skip_padding and not is_stack
-        inner = dataclasses.replace(options, graph_mode=False, skip_padding=skips)
-        inner = options if inner == options else inner
-        below = [_install(child, inner, seen) for child in module.children()]
+        below = [_install(c, _for_child(module, c, options), seen) for c in module.children()]
         seen[id(module)] = any(below) or next(own_weights(module), None) is not None
         if seen[id(module)] and runner.can_install(module) and not isinstance(module, FusedLayer):
             runner.install(module, options)

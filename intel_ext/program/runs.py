@@ -1,6 +1,7 @@
 """Cuts a graph into straight runs of nodes, each with its program, and the nodes between them."""
 
 import operator
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass
 from typing import Any
@@ -154,8 +155,8 @@ class _OpenRun:
 
 
 def _only_returns(node: Node) -> bool:
-    """A class is called only to make a record of results."""
-    return node.op == "output" or is_dataclass(node.target)
+    """A trace calls such a class only to hold its results."""
+    return node.op == "output" or is_dataclass(node.target) or node.target is OrderedDict
 
 
 def cut_into_runs(graph: Graph, skip_padding: bool) -> list[Node | Run]:

@@ -299,3 +299,28 @@ def test_a_record_of_results_behaves_as_the_real_one(name):
     fast = intel_ext.optimize(model)
     assert_same(fast(x), model(x))
     assert bool(intel_ext.explain(fast, x).untraced) == (name in list(RECORDS)[-2:])
+
+
+def test_an_ordered_dict_keeps_its_attributes():
+    def forward(s, x):
+        s.kept.calls = getattr(s.kept, "calls", 0) + 1
+        return s.a(x) * s.kept.calls
+
+    def labels(s, x):
+        results = OrderedDict(y=s.a(x))
+        results.label = "text"
+        return results
+
+    model, x = block(forward, kept=OrderedDict()), image()
+    fast = intel_ext.optimize(model)
+    assert_same([fast(x) for _ in range(3)], [model(x) for _ in range(3)])
+    assert intel_ext.optimize(block(labels))(x).label == "text"
+
+
+def test_torchs_attention_follows_an_edit_of_its_heads():
+    attention = nn.MultiheadAttention(16, 2, batch_first=True)
+    model = block(lambda s, x: s.attention(x, x, x, need_weights=False), attention=attention)
+    fast, x = intel_ext.optimize(model), image(2, 3, 16)
+    for heads in (2, 4):
+        model.attention.num_heads = fast.attention.num_heads = heads
+        assert_same(fast(x), model(x))

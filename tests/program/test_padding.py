@@ -145,6 +145,21 @@ def test_consent_does_not_cover_padding_that_the_model_reads(settings, hooked):
     assert_same(intel_ext.optimize(model, skip_padding=True)(*call), model(*call))
 
 
+class Untraced(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = (Layer(lambda x: x) for _ in range(2))
+
+    def forward(self, x, mask):
+        with torch.no_grad():
+            return self.second(self.first(x, mask).roll(1, 1), mask)
+
+
+def test_consent_does_not_reach_the_layers_of_an_untraced_parent():
+    model, call = Untraced(), inputs(right_padded(9, 4, 1))
+    assert_same(intel_ext.optimize(model, skip_padding=True)(*call), model(*call))
+
+
 class Pooled(Encoder):
     def forward(self, x, mask, weights):
         for layer in self.layers:
@@ -168,6 +183,7 @@ def test_mean_pooling_skips_the_padding_that_it_hides(host, padding_weighs):
     "finish",
     [
         lambda x: x[..., :5][:, 0],
+        lambda x: x.chunk(2, -1)[1].float()[:, 0],
         lambda x: x[:, 0].as_strided((3, 5), (WIDTH, 1)),
         lambda x: x[:, 0],
     ],

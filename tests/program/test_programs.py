@@ -184,7 +184,7 @@ def test_the_shared_check_repeats_steps():
 
 @pytest.mark.parametrize("host", HOSTS)
 def test_stock_ops_are_nodes_and_run_on_every_call(host):
-    model = block(lambda self, x: self.b(self.a(self.b(self.a(x).cos() - x).sort(1)[0])))
+    model = block(lambda s, x: s.b(s.a(s.b(s.a(s.b(s.a(x).cos() - x).sort(1)[0])))))
     optimized = host(model, image())
     with counted() as counts:
         for x in torch.randn(6, 2, 8, 6, 5):

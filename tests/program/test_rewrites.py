@@ -144,12 +144,12 @@ def test_a_formula_gives_stocks_answers_and_gradients(host, name):
 @pytest.mark.parametrize("count", [5, 20])
 def test_a_query_that_sees_no_key_is_nan_as_in_stock(host, count):
     model = Block(
-        lambda y, w: attention(y, lambda s: s.masked_fill(y[..., :1] > 50, -math.inf)).neg()
+        lambda y, w: attention(y, lambda s: s.masked_fill(y[..., :1] > 5, -math.inf)).neg()
     )
     fast = host(model, tokens(count))
     for is_blind in (False, False, False, True, False, True):
         x = tokens(count)
-        x[1, 2, 3] = is_blind * 1e3 * model.layer.weight[0]
+        x[1, 2, 3] = is_blind * 50 * model.layer.weight[0]
         assert model(x).isnan().any() == is_blind
         torch.testing.assert_close(fast(x), model(x), equal_nan=True)
 

@@ -33,13 +33,18 @@ def _self_attention(module: Any, x: Tensor, *idle: Any, **also_idle: Any) -> tup
         or module.num_heads % 2
         or not (module.batch_first and module._qkv_same_embed_dim and extras == (None, None))
         or bias is None
+        or module.out_proj.bias is None
+        or module.head_dim * module.num_heads != module.embed_dim
         or not (x.dim() == 3 and x.is_cpu and x.dtype == weight.dtype == bias.dtype)
     ):
         _leave_to_stock()
     batch, tokens, width = x.shape
     heads = F.linear(x, weight, bias).view(batch, tokens, 3, module.num_heads, module.head_dim)
     query, key, value = heads.permute(2, 0, 3, 1, 4).unbind(0)
-    y = F.scaled_dot_product_attention(query, key, value).transpose(1, 2)
+    # Stock scales ahead of the product, which then overflows later.
+    y = F.scaled_dot_product_attention(
+        query * module.head_dim**-0.5, key, value, scale=1.0
+    ).transpose(1, 2)
     out = module.out_proj
     return F.linear(y.reshape(batch, tokens, width), out.weight, out.bias), None
 

@@ -97,6 +97,8 @@ def with_records_made(recording: Recording, result: Any) -> Any:
         if type(value) is dict:
             return {key: make(item) for key, item in value.items()}
         if type(value) is OrderedDict and id(value) not in made:
+            if vars(value):
+                raise Decline("sets an attribute of an OrderedDict")
             items = make(list(value.items()))
             made[id(value)] = Unknown(recording.record(OrderedDict, (items,), {}, Effects()))
         if type(value) is Record and id(value) not in made:

@@ -23,6 +23,8 @@ from .values import Tensor
 def _contents(container: Any) -> list[Any]:
     if type(container) is CellType:
         return [container.cell_contents]
+    if type(container) is OrderedDict:
+        return [*container, *container.values(), *vars(container)]
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
@@ -104,6 +106,8 @@ class World:
         if id(container) in self._copies:
             return self._copies[id(container)].copy
         self.recording.guard(Guard("items", container, None, tuple(container), name == "_modules"))
+        if type(container) is OrderedDict and vars(container):
+            raise Decline(f"reads `{name}`, an OrderedDict with attributes")
         if isinstance(container, list):
             copy: Any = [self.wrap(item, name) for item in container]
         elif all(map(is_constant, container)):

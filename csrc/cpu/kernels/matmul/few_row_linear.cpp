@@ -27,18 +27,6 @@ struct Dots {
   float* sums;  // [row][kStrip]
 };
 
-// Lane i is the sum of the lanes of `each[i]`.
-template <int kBit = kLanes / 2>
-INTEL_EXT_INLINE Vec sum_each(Vec (&each)[kLanes]) {
-  INTEL_EXT_UNROLL
-  for (int i = 0; i < kBit; ++i) {
-    trade_lanes<kBit>(each[i], each[i + kBit]);
-    each[i] += each[i + kBit];
-  }
-  if constexpr (kBit > 1) return sum_each<kBit / 2>(each);
-  return each[0];
-}
-
 template <Dtype kWeight, int kRows>
 void dot(const Dots& shared) {
   const Dots d = shared;

@@ -5,18 +5,6 @@
 namespace intel_ext::cpu::INTEL_EXT_TARGET {
 namespace {
 
-// Lane i of the result is the sum of vector i's lanes.
-template <int kBit = kLanes / 2>
-INTEL_EXT_INLINE Vec sum_each(Vec (&vectors)[kLanes]) {
-  INTEL_EXT_UNROLL
-  for (int i = 0; i < kBit; ++i) {
-    trade_lanes<kBit>(vectors[i], vectors[i + kBit]);
-    vectors[i] += vectors[i + kBit];
-  }
-  if constexpr (kBit > 1) return sum_each<kBit / 2>(vectors);
-  return vectors[0];
-}
-
 template <Dtype kDtype, bool kBalanced>
 bool scale_rows_as(const Rows from, int64_t rows, int64_t length, const float* balance,
                    const ScaledRows to) {
