@@ -111,6 +111,7 @@ OptionalTensor norm_row(Emitter& emit, const at::Tensor& input, const OptionalTe
       !has_kernel(input, layer.epilogue, false)) {
     return {};
   }
+  INTEL_EXT_RECORD("scale_and_shift");
   at::Tensor out = empty_channels_last(input.sizes(), input.scalar_type(), emit);
   const BoundEpilogue epilogue(kBatchNorm, layer, out, 1, emit);
   const cpu::Rows sums = {input.const_data_ptr(), dtype_of(input), input.size(1)};

@@ -123,6 +123,7 @@ OptionalTensor cat(Emitter& emit, std::vector<at::Tensor> pieces, int64_t axis) 
   if (!std::ranges::all_of(pieces, [&](const at::Tensor& t) { return whole.add(t); }) ||
       !whole.has_rows_enough())
     return {};
+  INTEL_EXT_RECORD("copy_pieces");
   return whole.result(emit);
 }
 

@@ -6,6 +6,7 @@ import gc
 import json
 import os
 import statistics
+import time
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
@@ -24,6 +25,7 @@ from .zoo_entries import ENTRIES, Workload
 
 # One op may be off by 2e-5 of its largest output, and these models are some 50 ops deep.
 _MOST_DIFFERENCE = 1e-3
+_OUR_EVENTS = ("intel_ext::", "program::")
 
 
 @dataclasses.dataclass
@@ -36,6 +38,7 @@ class Row:
     difference: float | None = None
     stock_ms: float | None = None
     optimized_ms: float | None = None
+    first_call_ms: float | None = None
     speedup: float | None = None
     error: str | None = None
 
@@ -54,7 +57,7 @@ def _share(call: Callable[[], Any]) -> float:
     with torch.autograd.profiler.profile() as profile:
         call()
     events = profile.function_events
-    ours = sum(e.self_cpu_time_total for e in events if e.name.startswith("intel_ext::"))
+    ours = sum(e.self_cpu_time_total for e in events if e.name.startswith(_OUR_EVENTS))
     return float(ours / sum(event.self_cpu_time_total for event in events))
 
 
@@ -78,8 +81,10 @@ def _measure(workload: Workload, rounds: int, row: Row) -> None:
     ours = optimize(stock)
     try:
         expected = call(stock)
+        start = time.perf_counter()
         call(ours)  # traces and packs
-        call(ours)  # records the kernel calls
+        row.first_call_ms = (time.perf_counter() - start) * 1e3
+        call(ours)  # binds its programs
         times = [(turn(lambda: call(stock)), turn(lambda: call(ours))) for _ in range(rounds)]
         row.stock_ms = statistics.median(a for a, _ in times) * 1e3
         row.optimized_ms = statistics.median(b for _, b in times) * 1e3
