@@ -6,8 +6,8 @@ import gc
 import json
 import os
 import statistics
-import time
 import sys
+import time
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from typing import Any
