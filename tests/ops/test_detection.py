@@ -256,6 +256,5 @@ def test_torchvisions_detectors(no_grad, name):
     torch.testing.assert_close(optimized(x), model(x), rtol=1e-3, atol=1e-3)
     names = ops_run(optimized, x)
     assert "intel_ext::nms" in names
-    # The stem's norm is a child of a block that cannot be traced.
-    assert names.count("aten::rsqrt") == 1
+    assert "aten::rsqrt" not in names
     assert ("intel_ext::roi_align" in names) == (name != "retinanet")
