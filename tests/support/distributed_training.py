@@ -1,6 +1,7 @@
 """Run by torchrun: DDP and FSDP2 on halves of a batch must train as one stock process does."""
 
 import copy
+import time
 
 import torch
 import torch.distributed as dist
@@ -63,4 +64,7 @@ for name, make in {
     assert_close(weights(model), weights(alone))
     if dist.get_rank() == 0:
         print(name)
+# A rank that exits right after a collective may abort, while gloo's threads still free its tensors.
+dist.barrier()
+time.sleep(0.5)
 dist.destroy_process_group()
