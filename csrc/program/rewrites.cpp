@@ -12,6 +12,7 @@
 #include "ops/layout.h"
 #include "ops/plain_calls.h"
 #include "program/match.h"
+#include "program/token_axes.h"
 
 namespace intel_ext::program {
 namespace {
@@ -314,13 +315,11 @@ void join_linear_layers(Editor& e) {
 
 // A boolean mask that several layers' attention reads is made an addend ahead of the first.
 void convert_masks_once(Editor& e) {
-  constexpr size_t kMask = 3;
   std::map<Register, std::pair<Register, int32_t>> addends;  // with the node that makes each
   for (int32_t i = 0; i < std::ssize(e.graph.nodes); ++i) {
-    if (e.is_taken[i] || !is_named(e.graph.nodes[i], {"aten::scaled_dot_product_attention"}))
-      continue;
+    if (e.is_taken[i] || !is_attention(e.graph.nodes[i])) continue;
     Node attention = e.graph.nodes[i];
-    const Register mask = attention.operands[kMask];
+    const Register mask = attention.operands[kAttentionMask];
     if (e.is_none(mask) || e.reads[mask] < 2) continue;
     if (!addends.contains(mask) || e.may_be_written(mask, addends[mask].second, i)) {
       const ops::Emit convert = [row = ops::find_row("program::additive_mask")](ops::Emitter& emit,
@@ -334,7 +333,7 @@ void convert_masks_once(Editor& e) {
                      {mask, e.graph.new_register(false)},
                      {addends[mask].first}});
     }
-    attention.operands[kMask] = addends[mask].first;
+    attention.operands[kAttentionMask] = addends[mask].first;
     e.replace({i}, std::move(attention));
   }
 }
