@@ -5,7 +5,6 @@
 
 #include <cstring>
 
-#include "cpu/runtime.h"
 #include "ops/checks.h"
 #include "ops/cpu_ops.h"
 #include "ops/host.h"
@@ -15,7 +14,7 @@
 namespace intel_ext::ops {
 namespace {
 
-constexpr int64_t kBytesForAThread = 64 << 10;
+constexpr int64_t kLongestLoneRow = 256 << 10;  // bytes
 
 // A piece is copied as rows: its pixels, or all that lies from the axis on. Lengths are bytes.
 struct PieceCopy {
@@ -70,21 +69,12 @@ class Concatenation {
     if (copies_.empty()) return out;
     const int64_t length = length_so_far() * unit_bytes(), rows = out.nbytes() / length;
     emit.launch([copies = copies_, to = static_cast<char*>(out.mutable_data_ptr()), length, rows] {
-      const int64_t band = kBytesForAThread / length + 1;
-      const auto work = [&](cpu::Tasks& tasks) {
-        for (int64_t task; (task = tasks.next()) >= 0;) {
-          for (int64_t row = task * band; row < std::min(rows, (task + 1) * band); ++row) {
-            for (const PieceCopy& c : copies)
-              std::memcpy(to + row * length + c.place, c.from + row * c.stride, c.length);
-          }
+      share_bytes(rows * length, [&](int64_t at, int64_t end) {
+        for (int64_t row = at / length; row < end / length; ++row) {
+          for (const PieceCopy& c : copies)
+            std::memcpy(to + row * length + c.place, c.from + row * c.stride, c.length);
         }
-      };
-      cpu::run_tasks(
-          threads(), threads().count, (rows + band - 1) / band,
-          [](const void* erased, cpu::Tasks& tasks) {
-            (*static_cast<decltype(work)*>(erased))(tasks);
-          },
-          &work);
+      });
     });
     return out;
   }
@@ -92,7 +82,7 @@ class Concatenation {
   // Stock shares out even one row among its threads.
   bool has_rows_enough() const {
     const int64_t length = length_so_far() * unit_bytes();
-    return length <= 4 * kBytesForAThread ||
+    return length <= kLongestLoneRow ||
            c10::multiply_integers(sizes_) * int64_t(c10::elementSize(dtype_)) / length >=
                at::get_num_threads();
   }

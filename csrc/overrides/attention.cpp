@@ -1,6 +1,7 @@
 // The kernel under scaled_dot_product_attention, and the fast path of nn.MultiheadAttention.
 
 #include <ATen/ExpandUtils.h>
+#include <ATen/InferSize.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/zeros_like.h>
 #include <c10/util/strides.h>
@@ -178,12 +179,16 @@ OptionalTensor scaled_dot_product_attention(Emitter& emit, const at::Tensor& que
 }
 
 // softmax(query @ keys * factor + addend, axis, wide).to(narrow) @ value. The scores may instead be
-// divided by the factor, and be filled with minus infinity where they are `hidden`.
+// divided by the factor, and be filled with minus infinity where they are `hidden`. A `window_mask`
+// is added to their view as `split`, which is then viewed as `merged`.
 OptionalTensor written_attention(Emitter& emit, const at::Tensor& query, const at::Tensor& keys,
                                  const at::Tensor& value, const at::Scalar& factor, bool divides,
                                  OptionalTensor addend, const OptionalTensor& hidden, int64_t axis,
                                  std::optional<at::ScalarType> wide,
-                                 std::optional<at::ScalarType> narrow) {
+                                 std::optional<at::ScalarType> narrow,
+                                 std::optional<std::vector<int64_t>> split,
+                                 const OptionalTensor& window_mask,
+                                 std::optional<std::vector<int64_t>> merged) {
   const at::ScalarType dtype = query.scalar_type();
   const int64_t rank = query.dim();
   if ((rank != 3 && rank != 4) || keys.dim() != rank || value.dim() != rank ||
@@ -196,6 +201,18 @@ OptionalTensor written_attention(Emitter& emit, const at::Tensor& query, const a
   }
   if (given(hidden)) addend = mask_as_addend(emit, *hidden, true);
   if (given(addend) && addend->dim() > rank) return {};
+  if (given(window_mask)) {
+    at::DimVector scores(query.sizes());
+    scores.back() = keys.size(-1);
+    const int64_t count = c10::multiply_integers(scores);
+    if (!given(addend) || dtype != at::kFloat || window_mask->scalar_type() != dtype ||
+        count == 0 || !at::is_expandable_to(addend->sizes(), scores) ||
+        at::infer_size_dv(*merged, count) != scores ||
+        !at::is_expandable_to(window_mask->sizes(), at::infer_size_dv(*split, count)))
+      return {};
+    emit.once();
+    addend = addend->contiguous().expand(scores).reshape(*split).add(*window_mask).reshape(scores);
+  }
   const auto of_heads = [](at::Tensor t) {
     while (t.dim() < 4) t = t.unsqueeze(0);
     return t;

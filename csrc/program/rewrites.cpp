@@ -120,6 +120,11 @@ bool attention(Match& m) {
   const Registers* cast = step({"aten::to.dtype"});
   const Registers* softmax = step({"aten::softmax.int"});
   if (!softmax || (cast && !e.is_none((*cast)[4]))) return false;
+  // A mask for each window of an image is added to a view of the scores, after their bias.
+  const Registers* merged = step({"aten::view"});
+  const Registers* windowed = merged ? step({"aten::add.Tensor"}) : nullptr;
+  const Registers* split = windowed ? step({"aten::view"}) : nullptr;
+  if (merged && (!split || !is_plain_sum(e, windowed))) return false;
   const Registers* fill = step({"aten::masked_fill.Scalar"});
   const Registers* sum = fill ? nullptr : step({"aten::add.Tensor"});
   if ((fill && e.number((*fill)[2]) != -INFINITY) || (sum && !is_plain_sum(e, sum))) return false;
@@ -128,19 +133,27 @@ bool attention(Match& m) {
   const Registers* scores = step(products);
   if (!scores) return false;
 
+  r = (*scores)[0];
+  if (!scaled && e.reads[r] == 1) scaled = step({"aten::mul.Scalar"});
+  if (Match trial = m; !scaled && e.reads[r] == 1) {
+    const Registers* product = trial.take(r, {"aten::mul.Tensor"});
+    if (product && e.number((*product)[1])) scaled = step({"aten::mul.Tensor"});
+  }
   Register factor = scaled ? (*scaled)[1] : e.graph.new_register(1.0);
   if (const auto number = e.number(factor)) factor = e.graph.new_register(*number);
   const Register none = e.graph.new_register(IValue());
-  // A factor that is a tensor has no row.
+  // A factor that is a tensor has no row, nor has a mask that is a number.
   const ops::Emit emit = [row = ops::find_row("program::attention")](ops::Emitter& emitter,
                                                                      Stack& stack) {
-    return stack[3].isScalar() && row(emitter, stack);
+    return stack[3].isScalar() && (stack[11].isTensor() || stack[11].isNone()) &&
+           row(emitter, stack);
   };
   return m.replace(
       "program::attention",
-      {(*scores)[0], (*scores)[1], m.last().operands[1], factor,
-       e.graph.new_register(quotient != nullptr), sum ? (*sum)[1] : none, fill ? (*fill)[1] : none,
-       (*softmax)[1], (*softmax)[2], cast ? (*cast)[1] : none},
+      {r, (*scores)[1], m.last().operands[1], factor, e.graph.new_register(quotient != nullptr),
+       sum ? (*sum)[1] : none, fill ? (*fill)[1] : none, (*softmax)[1], (*softmax)[2],
+       cast ? (*cast)[1] : none, merged ? (*split)[1] : none, merged ? (*windowed)[1] : none,
+       merged ? (*merged)[1] : none},
       emit);
 }
 

@@ -188,6 +188,18 @@ void with_team(c10::function_ref<void()> body) {
   if (error) std::rethrow_exception(error);
 }
 
+void share_bytes(int64_t bytes, c10::function_ref<void(int64_t, int64_t)> move) {
+  constexpr int64_t kPiece = 32 << 10;
+  const auto work = [&](cpu::Tasks& tasks) {
+    for (int64_t task; (task = tasks.next()) >= 0;)
+      move(task * kPiece, std::min(bytes, (task + 1) * kPiece));
+  };
+  cpu::run_tasks(
+      threads(), cpu::workers_for(threads(), bytes / 4.0), (bytes + kPiece - 1) / kPiece,
+      [](const void* erased, cpu::Tasks& tasks) { (*static_cast<decltype(work)*>(erased))(tasks); },
+      &work);
+}
+
 uint64_t shared_kernels() { return caller.shared_kernels; }
 
 std::pair<double, double> simulate_cores(int cores) {

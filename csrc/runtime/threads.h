@@ -22,4 +22,7 @@ uint64_t shared_kernels();
 // Starts a `cpu::Simulation` on this thread, or with 0 none. Returns the two times of the last.
 INTEL_EXT_API std::pair<double, double> simulate_cores(int cores);
 
+// Calls `move(first, end)` for consecutive pieces of `bytes`, on as many threads as that is worth.
+void share_bytes(int64_t bytes, c10::function_ref<void(int64_t, int64_t)> move);
+
 }  // namespace intel_ext

@@ -47,6 +47,13 @@ def later_keys(y):
     return y.new_ones(y.shape[-2], y.shape[-2]).triu(1).bool()
 
 
+def in_windows(y, split=(2, 1), merged=(-1, 3)):
+    count = y.shape[-2]
+    scores = (y * 0.2) @ y.transpose(-1, -2) + y[:1, :, None, :, 0]
+    scores = scores.view(1, *split, -1, count, count) + y[:, :1, None, :, 1:2]
+    return scores.view(*merged, count, count).softmax(-1) @ y.reshape(*merged, count, 24)
+
+
 def shared_weights(y, w):
     weights = (y @ y.transpose(-1, -2) * 0.1).softmax(-1)
     return weights @ y, weights
@@ -82,6 +89,7 @@ FUSED = {
         lambda y, w: attention(y, lambda s: (s * 0.1).masked_fill(later_keys(y), -math.inf)),
         "aten::softmax",
     ),
+    "attention in windows": (lambda y, w: in_windows(y), "aten::softmax"),
     "padding": (padded, "aten::constant_pad_nd"),
     "padding of one axis": (lambda y, w: padded(y, w, (3, 0)), "aten::constant_pad_nd"),
 }
@@ -95,6 +103,7 @@ LEFT = {
     "angles of another rank": (lambda y, w: rotary(y, w), "aten::cat"),
     "uneven halves": (lambda y, w: rotary(y, w[None, None, None], lambda n: n // 3), "aten::cat"),
     "a softmax over the queries": (lambda y, w: attention(y, axis=-2), "aten::softmax"),
+    "windows that become heads": (lambda y, w: in_windows(y, merged=(1, 6)), "aten::softmax"),
     "weights that are returned": (shared_weights, "aten::softmax"),
     "a finite fill": (
         lambda y, w: attention(y, lambda s: s.masked_fill(later_keys(y), -3.0)),

@@ -15,26 +15,36 @@ void finish(const Epilogue& shared, const float* sums, int64_t stride, const Reg
   const Region region = area;
   const Vec alpha = splat(e.alpha);
   const Vec beta = splat(e.beta);
-  for (int64_t i = 0; i < region.rows; ++i, sums += stride) {
-    const int64_t row = region.row + i;
+  const auto rows = [&]<int kRows>(int64_t first) __attribute__((always_inline)) {
+    const int64_t row = region.row + first;
     char* out = element(e.out.data, kOut, row * e.out.stride + region.column);
     const auto vector = [&](int64_t j, int64_t count) __attribute__((always_inline)) {
       const int64_t column = region.column + j;
-      Vec y = load(sums + j) * load(e.scale + column) + load(e.shift + column);
-      if (kResiduals && e.before.data) {
-        y += load(element(e.before, row, column), e.before.dtype, count);
-      }
-      y = activate<kKind>(y, kKind == Activation::prelu ? load(e.slope + column) : alpha, beta);
+      Vec ys[kRows][1];
+      const Vec scale = load(e.scale + column), shift = load(e.shift + column);
+      const float* from = sums + first * stride + j;
+      INTEL_EXT_EACH_SUM(ys, sum = load(from + i * stride) * scale + shift);
+      if (kResiduals && e.before.data)
+        ys[0][0] += load(element(e.before, row, column), e.before.dtype, count);
+      const Vec slope = kKind == Activation::prelu ? load(e.slope + column) : alpha;
+      INTEL_EXT_EACH_SUM(ys, sum = activate<kKind>(sum, slope, beta));
       if (kResiduals && e.after.data) {
         const Vec after = load(element(e.after, row, column), e.after.dtype, count);
-        y = e.multiply_after ? y * after : y + after;
+        ys[0][0] = e.multiply_after ? ys[0][0] * after : ys[0][0] + after;
       }
-      store(element(out, kOut, j), y, kOut, count);
+      char* to = element(out, kOut, j);
+      INTEL_EXT_EACH_SUM(ys, store(element(to, kOut, i * e.out.stride), sum, kOut, count));
     };
     int64_t j = 0;
     for (; j + kLanes <= region.columns; j += kLanes) vector(j, kLanes);
     if (j < region.columns) vector(j, region.columns - j);
+  };
+  int64_t i = 0;
+  // An exponential is one long chain. Four side by side fill the pipes that one leaves idle.
+  if constexpr (!kResiduals && kKind >= Activation::gelu && kKind <= Activation::silu) {
+    for (; i + 4 <= region.rows; i += 4) rows.template operator()<4>(i);
   }
+  for (; i < region.rows; ++i) rows.template operator()<1>(i);
 }
 
 }  // namespace

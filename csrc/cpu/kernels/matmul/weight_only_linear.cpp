@@ -249,16 +249,17 @@ void run(const WeightOnlyLinear& l, const Epilogue& epilogue, const Threads& thr
   const int64_t row_bytes = l.rounds_input ? l.inputs * (kBits + 1) / 4 + 1 : l.inputs * 4;
   const int64_t most = clamp(l2_bytes() / 2 / row_bytes, 4 * kTileRows, kMostRows);
   const int64_t block_rows = round_up(even_piece(l.rows, most), kTileRows);
-  const int64_t strips = ceil_div(l.outputs, kStrip);
   const Finish finish = finish_for(epilogue);
   const int workers =
       workers_for(threads, double(l.outputs) * l.inputs / kLanes / 4 * (l.rows + 4));
+  const int64_t strip = l.outputs < 2 * workers * kStrip ? kPanelOutputs : kStrip;
+  const int64_t strips = ceil_div(l.outputs, strip);
   parallel(threads, workers, ceil_div(l.rows, block_rows) * strips, [&](Tasks& tasks) {
     Worker<kBits> worker(l, block_rows);
     for (int64_t task; (task = tasks.next()) >= 0;) {
-      const int64_t row = task / strips * block_rows, column = task % strips * kStrip;
+      const int64_t row = task / strips * block_rows, column = task % strips * strip;
       const Region region = {row, column, min(block_rows, l.rows - row),
-                             min(kStrip, l.outputs - column)};
+                             min(strip, l.outputs - column)};
       finish(epilogue, worker.multiply(region), kStrip, region);
     }
   });
