@@ -4,104 +4,72 @@ Each contender has its own process, and they take turns.
 """
 
 import argparse
+import importlib
 import json
 import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from contenders import megabytes
-from torch import nn
+from training_jobs import JOBS, SUITE, load
 
-CONTENDERS = ("intel_ext", "eager", "channels_last", "inductor")
-WORKLOADS = ("resnet50", "bert-base", "resnet18", "mobilenet_v3_large", "unet")
-
-
-class UNet(nn.Module):
-    """Ronneberger's, with batch norms and half the channels."""
-
-    def __init__(self, widths: tuple[int, ...] = (32, 64, 128, 256, 512)) -> None:
-        super().__init__()
-        self.down = nn.ModuleList(map(self._stage, (3, *widths), widths))
-        narrower = widths[-2::-1]
-        self.widen = nn.ModuleList(nn.ConvTranspose2d(2 * n, n, 2, 2) for n in narrower)
-        self.up = nn.ModuleList(self._stage(2 * n, n) for n in narrower)
-        self.head = nn.Conv2d(widths[0], 2, 1)
-
-    @staticmethod
-    def _stage(inputs: int, outputs: int) -> nn.Module:
-        layers: list[nn.Module] = []
-        for n in (inputs, outputs):
-            convolution = nn.Conv2d(n, outputs, 3, padding=1, bias=False)
-            layers += [convolution, nn.BatchNorm2d(outputs), nn.ReLU()]
-        return nn.Sequential(*layers)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        skips: list[torch.Tensor] = []
-        for stage in self.down:
-            skips.append(stage(F.max_pool2d(skips[-1], 2) if skips else x))
-        x = skips.pop()
-        for widen, stage in zip(self.widen, self.up, strict=True):
-            x = stage(torch.cat([skips.pop(), widen(x)], 1))
-        return self.head(x)
+# Stock's two tuned ways both have channels-last and `fused=True`.
+CONTENDERS = ("intel_ext", "eager", "tuned", "inductor")
+SHORTEST_TURN = 0.2  # seconds
 
 
-def load(name: str) -> tuple[Any, torch.optim.Optimizer, torch.Tensor, torch.Tensor]:
-    torch.manual_seed(0)
-    if name == "bert-base":
-        from transformers import BertConfig, BertForSequenceClassification
+def prepare(contender: str, workload: str, dtype: torch.dtype) -> Callable[[], float]:
+    """Returns a function that takes a step and returns its loss."""
+    import intel_ext
 
-        model = BertForSequenceClassification(BertConfig())
-        optimizer = torch.optim.AdamW(model.parameters(), 2e-5)
-        return model, optimizer, torch.randint(1000, 30000, (8, 128)), torch.randint(2, (8,))
-    if name == "unet":
-        model = UNet()
-        optimizer = torch.optim.Adam(model.parameters(), 1e-4)
-        return model, optimizer, torch.randn(4, 3, 128, 128), torch.randint(2, (4, 128, 128))
-    import torchvision
+    job = load(workload)
+    model, x = job.model, job.x
+    is_tuned = contender in ("tuned", "inductor")
+    if is_tuned and x.dim() == 4:
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        x = x.contiguous(memory_format=torch.channels_last)
+    trained = [p for p in model.parameters() if p.requires_grad]
+    optimizer = job.optimizer(trained, fused=is_tuned or None)
+    if contender == "intel_ext":
+        model, optimizer = intel_ext.optimize(model, optimizer, dtype)
+    call = torch.compile(model) if contender == "inductor" else model
 
-    model = torchvision.models.get_model(name)
-    optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9, weight_decay=1e-4)
-    return model, optimizer, torch.randn(16, 3, 224, 224), torch.randint(1000, (16,))
+    def step() -> float:
+        optimizer.zero_grad()
+        with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+            loss = job.loss(call, x, job.labels)
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step
 
 
 def serve(contender: str, workload: str, dtype: torch.dtype) -> None:
-    """Takes a step for each line of input."""
-    import torchvision  # noqa: F401  (these three, so that the peak leaves them out)
-    from transformers import BertModel  # noqa: F401
-
-    import intel_ext
-
+    """Takes a turn for each line of input."""
+    for library in ("intel_ext", "peft", "torchvision"):  # so that the peak leaves them out
+        importlib.import_module(library)
     Path("/proc/self/clear_refs").write_text("5")
     after_imports = megabytes("VmRSS")
-    model, optimizer, x, labels = load(workload)
-    if contender == "intel_ext":
-        model, optimizer = intel_ext.optimize(model, optimizer, dtype)
-    elif contender != "eager" and x.dim() == 4:
-        model.to(memory_format=torch.channels_last)
-        x = x.contiguous(memory_format=torch.channels_last)
-    if contender == "inductor":
-        model = torch.compile(model)
-
+    step = prepare(contender, workload, dtype)
     for _ in sys.stdin:
-        start = time.perf_counter()
-        optimizer.zero_grad()
-        with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
-            output = model(x)
-            loss = F.cross_entropy(getattr(output, "logits", output), labels)
-        loss.backward()
-        optimizer.step()
-        seconds = time.perf_counter() - start
-        print(json.dumps([seconds, loss.item(), megabytes("VmHWM") - after_imports]), flush=True)
+        times: list[float] = []
+        while sum(times) < SHORTEST_TURN:
+            start = time.perf_counter()
+            loss = step()
+            times.append(time.perf_counter() - start)
+        peak = megabytes("VmHWM") - after_imports
+        print(json.dumps([statistics.median(times), loss, peak]), flush=True)
 
 
 def race(workload: str, options: argparse.Namespace) -> None:
-    names = [n for n in options.contenders if (n, workload) != ("channels_last", "bert-base")]
+    names = options.contenders
     turns: dict[str, list[list[float]]] = {name: [] for name in names}
     with ExitStack() as stack:
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -123,7 +91,7 @@ def race(workload: str, options: argparse.Namespace) -> None:
         ratios = [a[0] / b[0] for a, b in zip(found[2:], turns[names[0]][2:], strict=True)]
         low, middle, high = statistics.quantiles(ratios, n=4, method="inclusive")
         print(
-            f"  {name:14}{statistics.median(turn[0] for turn in found[2:]) * 1e3:7.0f} ms  "
+            f"  {name:14}{statistics.median(turn[0] for turn in found[2:]) * 1e3:7.1f} ms  "
             f"{middle:.2f} ({low:.2f} to {high:.2f})  first step {found[0][0]:5.1f} s  "
             f"peak {found[-1][2]:5.0f} MB  loss {found[0][1]:.4f} to {found[-1][1]:.4f}"
         )
@@ -131,10 +99,10 @@ def race(workload: str, options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS[:2])
+    parser.add_argument("--workloads", nargs="+", choices=JOBS, default=SUITE)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
-    parser.add_argument("--rounds", type=int, default=7, help="at least 2")
+    parser.add_argument("--rounds", type=int, default=9, help="at least 2")
     parser.add_argument("--serve", choices=CONTENDERS, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.serve:
