@@ -103,6 +103,15 @@ bool find_tokens(Emitter& emit, Stack& stack) {
   return true;
 }
 
+bool is_permuted(const at::Tensor& t) {
+  int64_t last = INT64_MAX;
+  for (int64_t i = 0; i < t.dim(); ++i) {
+    if (t.size(i) > 1 && t.stride(i) > 0 && t.stride(i) > std::exchange(last, t.stride(i)))
+      return true;
+  }
+  return false;
+}
+
 // What is the same for all tokens stays as it is, and so does a number.
 std::optional<c10::IValue> pack_tokens(Emitter& emit, const c10::IValue& value,
                                        at::IntArrayRef axes, at::IntArrayRef grid,
@@ -111,7 +120,7 @@ std::optional<c10::IValue> pack_tokens(Emitter& emit, const c10::IValue& value,
   at::Tensor t = value.toTensor();
   if (t.dim() > axes[2] || (kept && !is_moderate(t))) return {};
   // Stock would pass such a layout on.
-  if (axes[1] == 1 && t.is_non_overlapping_and_dense() && !t.is_contiguous()) return {};
+  if (axes[1] == 1 && is_permuted(t)) return {};
   while (t.dim() < axes[2]) t = t.unsqueeze(0);
   if (t.size(axes[0]) == 1 && t.size(axes[1]) == 1) return value;
   t = t.movedim(axes.slice(0, 2), {0, 1});
@@ -173,13 +182,14 @@ OptionalTensor like_unpacked(Emitter&, const at::Tensor& rows, at::IntArrayRef a
 }
 
 // `shape` is for the whole, and must leave its grid as it is.
+template <bool kMayCopy>
 OptionalTensor reshape_tokens(Emitter& emit, const at::Tensor& rows, at::IntArrayRef shape,
                               at::IntArrayRef grid) {
   at::DimVector sizes = at::infer_size_dv(shape, rows.numel() / rows.size(1) * grid[0] * grid[1]);
   if (sizes[0] != grid[0] || sizes[1] != grid[1]) return {};
   sizes[0] = 1;
   sizes[1] = rows.size(1);
-  return emit.view_or_copy(rows.reshape(sizes), rows);
+  return emit.view_or_copy(kMayCopy ? rows.reshape(sizes) : rows.view(sizes), rows);
 }
 
 // For the rows whose first operand may be of any type.
@@ -200,7 +210,8 @@ const Row kPackingRows[] = {{"program::find_tokens", Emit(find_tokens)},
                             {"program::unpack_tokens", unpack_tokens},
                             {"program::check_hides_padding", check_hides_padding},
                             {"program::like_unpacked", like_unpacked},
-                            {"program::reshape_tokens", reshape_tokens}};
+                            {"program::reshape_tokens", reshape_tokens<true>},
+                            {"program::view_tokens", reshape_tokens<false>}};
 
 }  // namespace
 }  // namespace intel_ext::ops

@@ -199,6 +199,9 @@ OptionalTensor written_attention(Emitter& emit, const at::Tensor& query, const a
       (given(hidden) && hidden->scalar_type() != at::kBool)) {
     return {};
   }
+  const double scale = divides ? 1 / factor.toDouble() : factor.toDouble();
+  // Such a factor may be what keeps a query's products finite.
+  if (std::abs(scale) < 0x1p-20) return {};
   if (given(hidden)) addend = mask_as_addend(emit, *hidden, true);
   if (given(addend) && addend->dim() > rank) return {};
   if (given(window_mask)) {
@@ -217,9 +220,9 @@ OptionalTensor written_attention(Emitter& emit, const at::Tensor& query, const a
     while (t.dim() < 4) t = t.unsqueeze(0);
     return t;
   };
-  const auto results = attend(emit, of_heads(query), of_heads(keys.transpose(-1, -2)),
-                              of_heads(value), 0, false, given(addend) ? of_heads(*addend) : addend,
-                              divides ? 1 / factor.toDouble() : factor.toDouble(), true);
+  const auto results =
+      attend(emit, of_heads(query), of_heads(keys.transpose(-1, -2)), of_heads(value), 0, false,
+             given(addend) ? of_heads(*addend) : addend, scale, true);
   if (!results) return {};
   return rank == 4 ? std::get<0>(*results) : std::get<0>(*results).squeeze(0);
 }

@@ -1,7 +1,6 @@
 // Attention within each sequence, where all of a batch's lie end to end.
 
 #include <ATen/ops/scaled_dot_product_attention.h>
-#include <ATen/ops/zeros.h>
 
 #include <cmath>
 
@@ -14,6 +13,13 @@ namespace intel_ext::overrides {
 namespace {
 
 using Segments = std::vector<cpu::Segment>;
+
+// Stock's result has its heads and tokens in the query's order.
+std::array<int64_t, 4> result_strides(const at::Tensor& query, int64_t features) {
+  const int64_t heads = query.size(1), tokens = query.size(2), all = heads * tokens * features;
+  if (query.stride(1) > query.stride(2)) return {all, tokens * features, features, 1};
+  return {all, features, heads * features, 1};
+}
 
 OptionalTensor on_our_kernel(Emitter& emit, const at::Tensor& query, const at::Tensor& key,
                              const at::Tensor& value, const Segments& segments, bool causal,
@@ -29,10 +35,10 @@ OptionalTensor on_our_kernel(Emitter& emit, const at::Tensor& query, const at::T
     return {};
   }
   INTEL_EXT_RECORD("attention");
-  const int64_t count = segments.size(), width = heads * features;
+  const int64_t count = segments.size();
   const int64_t queries = std::ranges::max(segments, {}, &cpu::Segment::queries).queries;
   const int64_t keys = std::ranges::max(segments, {}, &cpu::Segment::keys).keys;
-  at::Tensor out = emit.result(query.sizes(), {query.size(2) * width, features, width, 1}, dtype);
+  at::Tensor out = emit.result(query.sizes(), result_strides(query, features), dtype);
   const auto heads_of = [](const at::Tensor& t) {
     return cpu::Heads{t.const_data_ptr(), ops::dtype_of(t), 0, t.stride(1), t.stride(2)};
   };
@@ -65,6 +71,8 @@ OptionalTensor packed_attention(Emitter& emit, const at::Tensor& query, const at
                                 std::optional<double> scale, bool shares_heads) {
   if (!shares_heads && (query.size(1) != key.size(1) || query.size(1) != value.size(1))) return {};
   const bool causal = listed[0];
+  // Under `is_causal` stock would scale the hidden scores' minus infinity, which a mask spares.
+  if (causal && scale.value_or(1) <= 0) return {};
   Segments segments;
   for (size_t i = 1; i < listed.size(); i += 4)
     segments.push_back({listed[i], listed[i + 1], listed[i + 2], listed[i + 3]});
@@ -77,9 +85,11 @@ OptionalTensor packed_attention(Emitter& emit, const at::Tensor& query, const at
     const at::Tensor part = at::scaled_dot_product_attention(
         query.narrow(2, s.first_query, s.queries), key.narrow(2, s.first_key, s.keys),
         value.narrow(2, s.first_key, s.keys), {}, 0, causal, scale, shares_heads);
-    if (!out.defined())
-      out =
-          at::zeros({1, query.size(2), part.size(1), part.size(3)}, part.options()).transpose(1, 2);
+    if (!out.defined()) {
+      out = part.new_empty_strided({1, query.size(1), query.size(2), part.size(3)},
+                                   result_strides(query, part.size(3)))
+                .zero_();
+    }
     out.narrow(2, s.first_query, s.queries).copy_(part);
   }
   return out;

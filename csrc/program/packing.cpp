@@ -175,7 +175,8 @@ class Packer {
       node.op = row("program::packed_attention", Kind::compute);
       node.operands[kAttentionMask] = findings_[level == Level::kept ? kSegments : kFirstSegments];
     } else if (is_reshape(node)) {
-      node.op = row("program::reshape_tokens", Kind::view);
+      const bool is_view = node.op.name == "aten::view";
+      node.op = row(is_view ? "program::view_tokens" : "program::reshape_tokens", Kind::view);
       node.operands.push_back(findings_[kGrid]);
     }
   }

@@ -282,12 +282,13 @@ def _batch_norm(builder: Builder, name: str, input: Any, mean: Any, var: Any, *r
 
 @_spells_wrapper(F.embedding)
 def _embedding(builder: Builder, name: str, input: Any, weight: Any, *rest: Any) -> Any:
-    padding, max_norm = rest[:2]
+    padding, max_norm, _, by_frequency, sparse = rest
     require(max_norm is None)
     if padding is not None:
         require(type(padding) is int and padding >= 0)
         builder.check(calculate(builder, "aten::gt", _size(builder, weight, 0), padding), True)
-    return call(builder, name, weight, input)
+    padding = -1 if padding is None else padding
+    return call(builder, name, weight, input, padding, by_frequency, sparse)
 
 
 @_spells_wrapper(F.interpolate)
@@ -309,7 +310,12 @@ def _einsum(builder: Builder, equation: Any, *operands: Any) -> Any:
 
 
 @_spells("norm")
-def _norm(builder: Builder, input: Any, p: Any = 2, dim: Any = None, keepdim: Any = False) -> Any:
+def _norm(
+    builder: Builder, input: Any, p: Any = "fro", dim: Any = None, keepdim: Any = False
+) -> Any:
+    if p == "fro":
+        require(dim is None or type(dim) is int or (type(dim) in (tuple, list) and len(dim) <= 2))
+        p = 2
     return call(builder, "linalg_vector_norm", input, p, dim, keepdim)
 
 

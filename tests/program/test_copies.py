@@ -87,5 +87,5 @@ def test_rows_are_taken_and_a_bad_index_raises(host, width, counts_back):
     least, move = -50 * counts_back, (Indexing if counts_back else nn.Embedding)(50, width)
     fast = check(host, move, lambda: torch.randint(least, 50, (99,)), "intel_ext::take_rows")
     for bad in (50, least - 1):
-        with pytest.raises((IndexError, RuntimeError), match="out of (range|bounds)"):
+        with pytest.raises((IndexError, RuntimeError), match=r"out of (range|bounds)"):
             fast(torch.randn(1, 2), torch.full((99,), bad))

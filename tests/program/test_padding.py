@@ -65,6 +65,23 @@ def paddings(draw):
     return real & (torch.rand(real.shape) >= draw(st.sampled_from([0, 0, 0.3])))
 
 
+class Attends(nn.Module):
+    def __init__(self, finish, query=lambda q: q, scale=None):
+        super().__init__()
+        self.layer, self.finish, self.query, self.scale = (
+            nn.Linear(WIDTH, WIDTH),
+            finish,
+            query,
+            scale,
+        )
+        self.eval()
+
+    def forward(self, x, mask):
+        k = self.layer(x).view(x.shape[0], x.shape[1], 2, -1).transpose(1, 2)
+        y = F.scaled_dot_product_attention(self.query(k), k, k, mask, scale=self.scale)
+        return self.finish(x, y.transpose(1, 2))[:, 0]
+
+
 def rows_computed(model, *arguments):
     """By each linear layer, in order."""
     model(*arguments)
@@ -286,3 +303,25 @@ def test_skip_padding_is_checked():
         intel_ext.optimize(Encoder(), skip_padding="yes")
     with pytest.raises(ValueError, match="script module cannot hold skip_padding"):
         intel_ext.optimize(torch.jit.script(nn.Linear(2, 2)), skip_padding=True)
+
+
+@pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.parametrize(
+    "settings", [{"scale": -0.3}, {"scale": 0.0}, {"query": torch.Tensor.contiguous}, {}]
+)
+@pytest.mark.parametrize("turned", [False, True])
+def test_odd_scales_and_layouts_are_stocks(host, settings, turned):
+    model = Attends(lambda x, y: x + y.flatten(2) if turned else y * 2, **settings)
+    x, mask = inputs(right_padded(9, 4, 1), causal=True)
+    x = torch.randn(3, WIDTH, 10).mT[:, 1:] if turned else x
+    found, wanted = host(model, x, mask)(x, mask), model(x, mask)
+    assert_close(found, wanted)
+    assert found.stride() == wanted.stride()
+
+
+def test_a_view_that_stock_refuses_is_refused():
+    model = Attends(lambda x, y: y.view(x.shape[0], x.shape[1], -1).neg(), torch.Tensor.contiguous)
+    fast = intel_ext.optimize(model)
+    fast(*inputs(right_padded(1, 1)))
+    with pytest.raises(RuntimeError, match="view size is not compatible"):
+        fast(*inputs(right_padded(9, 4, 1)))
