@@ -11,7 +11,8 @@ CXX_FILES = $(shell find benchmarks csrc examples tests -name '*.cpp' -o -name '
 SANITIZED_TESTS = tests/ops/sanitized.py tests/ops/test_kernels.py tests/ops/test_ops.py \
   tests/ops/test_winograd.py tests/overrides/test_attention.py tests/ops/test_gradients.py \
   tests/ops/test_detection.py tests/nn/test_embeddings.py tests/overrides/test_overrides.py \
-  tests/overrides/test_recurrent.py tests/program \
+  tests/overrides/test_recurrent.py tests/overrides/test_backward_passes.py tests/optim/test_layerwise.py \
+  tests/program \
   tests/ops/test_quantized_kernels.py tests/ops/test_int16.py
 
 .PHONY: build demo test check-full check-arm sanitize sanitize-kernels sanitize-threads test-gpu \

@@ -20,8 +20,9 @@ def main(workload: str, folder: Path) -> None:
     torch.save(model, folder / "model.pt")
     with torch.no_grad():
         torch.save((input, model(input)), folder / "call.pt")
-        # The counter does not know the CPU's fused attention.
-        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        # The counter does not know the CPU's fused attention, nor oneDNN's LSTM.
+        plain = torch.backends.mkldnn.flags(enabled=False)
+        with plain, sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
             model(input)
         start = time.perf_counter()
         torch.onnx.export(model, (input,), folder / "model.onnx", verbose=False)

@@ -53,6 +53,19 @@ def _mlp() -> Workload:
     return nn.Sequential(*layers), torch.randn(1, 128)
 
 
+class _Sequences(nn.Module):
+    def __init__(self, kind: type[nn.LSTM | nn.GRU]) -> None:
+        super().__init__()
+        self.body = kind(128, 256, 2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.body(x)[0]
+
+
+def _recurrent(kind: type[nn.LSTM | nn.GRU], batch: int) -> Workload:
+    return _Sequences(kind), torch.randn(100, batch, 128)
+
+
 def _vae_decoder() -> Workload:
     """Stable Diffusion's, for an image of 128 by 128."""
     from diffusers.models.autoencoders.vae import Decoder
@@ -79,6 +92,11 @@ OTHERS = [
     *("resnext50_32x4d", "shufflenet_v2_x1_0", "squeezenet1_1", "swin_t"),
 ]
 WORKLOADS |= {name: partial(_image_model, name, 1) for name in OTHERS}
+WORKLOADS |= {
+    f"{kind.__name__.lower()}-b{batch}": partial(_recurrent, kind, batch)
+    for kind in (nn.LSTM, nn.GRU)
+    for batch in (1, 32)
+}
 WORKLOADS |= {"vae-decoder": _vae_decoder, "minilm-l6-8": partial(_minilm, 8), "mlp": _mlp}
 
 

@@ -16,6 +16,7 @@ from . import (
     llm,
     nn,
     ops,
+    optim,
     quantization,
 )
 from ._version import __version__
@@ -56,6 +57,7 @@ __all__ = [
     "lower",
     "nn",
     "ops",
+    "optim",
     "optimize",
     "overrides",
     "quantization",

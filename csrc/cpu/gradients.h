@@ -49,6 +49,21 @@ struct TailGradient {
   void* factor_gradient = nullptr;
   // [piece][2][3]: of d, of d * x, and of the slope's gradient; then room for a part of each.
   float* sums = nullptr;
+  // If it is not 0, `terms[0]` moves on by `columns` after so many pieces.
+  int64_t pieces_per_term = 0;
+};
+
+// Through LayerNorm, or without a `mean` through RMSNorm. The last two may be null.
+struct NormGradient {
+  Columns shape;
+  const void* gradient;
+  const void* input;
+  const float* weight;
+  const float* mean;               // of each row, as is the next
+  const float* inverse_deviation;  // if null, it is made again with `epsilon`
+  float epsilon;
+  void* out;
+  float* sums;  // [piece][2]: the weight's gradient, and the bias's
 };
 
 // Of a convolution's weight, as a sum of `pieces`.
@@ -57,6 +72,13 @@ struct WeightGradient {
   const void* gradient;  // of its result: dense, channels-last, and in the input's dtype
   int64_t pieces;
   float* out;  // [piece][output][tap][input]
+};
+
+// Of a depthwise convolution's input, with one output for each, and a kernel of at most 8 by 8.
+struct InputGradient {
+  Convolution convolution;  // with its packed weights
+  const void* gradient;
+  void* out;  // like the gradient: dense, channels-last, and in the input's dtype
 };
 
 }  // namespace intel_ext::cpu

@@ -177,35 +177,6 @@ struct Heads {
   int64_t token_stride = 0;  // features are adjacent
 };
 
-// The tokens of one sequence, among others' that lie end to end. It may have no keys.
-struct Segment {
-  int64_t first_query;
-  int64_t queries;
-  int64_t first_key;
-  int64_t keys;
-};
-
-// softmax(scale * query key^T + mask) value.
-struct Attention {
-  Heads query;
-  Heads key;
-  Heads value;
-  Heads mask;  // optional; its features are the keys
-  int64_t batch;
-  int64_t heads;
-  int64_t key_heads;  // divides `heads`
-  int64_t queries;
-  int64_t keys;
-  int64_t features;
-  float scale;
-  bool causal;      // query i sees keys 0 to i
-  Heads out;        // which is written to, in the query's dtype
-  float* log_sums;  // [batch, query, head]: the logarithm of each softmax's denominator
-  // If given, one for each of the batch. `queries` and `keys` are then the most that any has, and
-  // there is no mask, nor `log_sums`.
-  const Segment* segments = nullptr;
-};
-
 // Dense channels-last images. Positions outside the input are left out.
 struct Pooling {
   const void* input;

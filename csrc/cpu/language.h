@@ -26,6 +26,7 @@ struct Rotary {
   int64_t heads;
   int64_t tokens;
   int64_t features;
+  bool passes_back = false;  // `input` is the result's gradient, and `out` the input's
 };
 
 }  // namespace intel_ext::cpu

@@ -18,6 +18,7 @@ struct Softmax {
   Dtype dtype;
   int64_t rows;
   int64_t columns;
+  float* logs = nullptr;  // [row][2]: the peak, and the logarithm of the denominator relative to it
 };
 
 // Of dense, channels-first images.

@@ -5,7 +5,12 @@
 
 namespace intel_ext::cpu {
 
+// attention.h
+struct Attention;
+struct AttentionGradient;
 // gradients.h
+struct InputGradient;
+struct NormGradient;
 struct Moments;
 struct TailGradient;
 struct WeightGradient;
@@ -29,11 +34,16 @@ struct Rounding;
 struct Survey;
 struct WeightOnlyLinear;
 // random.h
+struct Dropout;
 struct Twister;
 // recurrence.h
-struct LstmStep;
+struct RecurrentCell;
+struct RecurrentStep;
+struct RecurrentStepBack;
 // stage.h
 struct Stage;
+// updates.h
+struct LayerwiseUpdate;
 
 struct Kernels {
   int lanes;  // floats in a vector
@@ -69,8 +79,8 @@ struct Kernels {
   // `pack`, for one group and one tap, of a weight that is [input, output].
   void (*pack_transposed)(const Filter&, const Rows&, void* packed, const Threads&);
   // Goes on with the generator where it stands, and moves it on.
-  void (*bernoulli)(Twister&, double probability, const MutableRows& out, int64_t count);
-  void (*lstm_step)(const LstmStep&, const Threads&);
+  void (*bernoulli)(Twister&, double probability, uint8_t* bits, int64_t count);
+  void (*dropout)(const Dropout&, const Threads&);
   void (*roi_align)(const Regions&, const Threads&);
   // Writes `image` from `pooled`, which holds a gradient.
   void (*roi_align_backward)(const Regions&, const Threads&);
@@ -105,6 +115,20 @@ struct Kernels {
   int64_t (*weight_gradient_pieces)(const Convolution&, const Threads&);
   bool (*weight_gradient)(const WeightGradient&, const Threads&);
   void (*linear_stage)(const Stage&, const Threads&);
+  // Of the state's weight as either pass packs it. The backward pass takes it in floats.
+  int64_t (*recurrent_floats)(const RecurrentCell&, bool back);
+  void (*pack_recurrent)(const RecurrentCell&, const Rows&, float* packed, const Threads&);
+  void (*pack_recurrent_back)(const RecurrentCell&, const Rows&, float* packed, const Threads&);
+  void (*recurrent_step)(const RecurrentStep&, const Threads&);
+  void (*recurrent_step_back)(const RecurrentStepBack&, const Threads&);
+  // Returns whether every result is finite.
+  bool (*attention_gradient)(const AttentionGradient&, const Threads&);
+  void (*norm_gradient)(const NormGradient&, const Threads&);
+  // There are no pieces for groups that it does not take.
+  int64_t (*grouped_gradient_pieces)(const Convolution&, const Threads&);
+  void (*grouped_weight_gradient)(const WeightGradient&, const Threads&);
+  void (*depthwise_input_gradient)(const InputGradient&, const Threads&);
+  void (*layerwise_update)(const LayerwiseUpdate&, const Threads&);
 };
 
 }  // namespace intel_ext::cpu

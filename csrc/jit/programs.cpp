@@ -158,7 +158,8 @@ torch::jit::Operation make_operation(const Node* wrapper) {
           has_overrides = wrapper->i(c10::attr::value)](torch::jit::Stack& stack) {
     std::optional<torch::jit::Stack> results;
     {
-      const int earlier = overrides::set_live(has_overrides ? overrides::kStockOps : 0);
+      const int earlier =
+          overrides::set_live(has_overrides ? overrides::kStockOps | overrides::kRecurrent : 0);
       const auto restore = c10::make_scope_exit([&] { overrides::set_live(earlier); });
       results = program->run(torch::jit::last(stack, count));
     }

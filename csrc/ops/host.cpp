@@ -13,13 +13,33 @@ bool is_within_storage(const at::Tensor& t) {
                                           t.storage_offset()) <= t.storage().nbytes();
 }
 
-bool is_ordinary(const at::Tensor& t) {
+static bool is_ordinary_in_any_dtype(const at::Tensor& t) {
   return t.defined() && !at::isTensorSubclassLike(t) && t.layout() == at::kStrided &&
-         !t.is_nested() && has_kernels(t.scalar_type()) && !t.is_neg() && !t._is_zerotensor() &&
-         t.numel() > 0 && is_within_storage(t) && !t._fw_grad(0).defined() &&
+         !t.is_nested() && !t.is_neg() && !t._is_zerotensor() && t.numel() > 0 &&
+         is_within_storage(t) && !t._fw_grad(0).defined() &&
          !c10::impl::tls_is_dispatch_key_included(
              c10::DispatchKey::FuncTorchDynamicLayerFrontMode) &&
          !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerBackMode);
+}
+
+bool is_ordinary(const at::Tensor& t) {
+  return is_ordinary_in_any_dtype(t) && has_kernels(t.scalar_type());
+}
+
+bool is_plain_index(const at::Tensor& t) {
+  return is_ordinary_in_any_dtype(t) && t.is_cpu() && t.scalar_type() == at::kLong &&
+         t.is_contiguous();
+}
+
+bool is_plain_mask(const at::Tensor& t) {
+  return is_ordinary_in_any_dtype(t) && t.is_cpu() &&
+         (t.scalar_type() == at::kBool || has_kernels(t.scalar_type()));
+}
+
+bool needs_gradient(at::TensorList tensors) {
+  return c10::GradMode::is_enabled() && std::ranges::any_of(tensors, [](const at::Tensor& t) {
+           return t.defined() && t.requires_grad();
+         });
 }
 
 void check_size(const char* op, at::IntArrayRef sizes, at::ScalarType dtype) {

@@ -27,6 +27,13 @@ INTEL_EXT_API bool is_within_storage(const at::Tensor& tensor);
 INTEL_EXT_API bool is_ordinary(const at::Tensor& tensor);
 inline bool is_plain(const at::Tensor& tensor) { return is_ordinary(tensor) && tensor.is_cpu(); }
 
+// The same of a contiguous tensor of int64, and of one that is boolean or else plain.
+bool is_plain_index(const at::Tensor& tensor);
+bool is_plain_mask(const at::Tensor& tensor);
+
+// Undefined tensors do not count.
+bool needs_gradient(at::TensorList tensors);
+
 // Throws, in the name of `op`, unless a result of this shape could be allocated at all.
 void check_size(const char* op, at::IntArrayRef sizes, at::ScalarType dtype);
 

@@ -12,7 +12,7 @@ std::unordered_map<std::string, Emit>& rows() {
 
 }  // namespace
 
-Row::Row(const char* name, Emit emit) { rows().emplace(name, std::move(emit)); }
+Row::Row(const std::string& name, Emit emit) { rows().emplace(name, std::move(emit)); }
 
 Emit find_row(const std::string& name) {
   const auto found = rows().find(name);

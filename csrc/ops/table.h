@@ -39,12 +39,16 @@ Emit unboxed(std::optional<Result> (*function)(Emitter&, Args...)) {
 
 // A constant of this type adds a row. `name` has its overload, as in "aten::mean.dim".
 struct Row {
-  Row(const char* name, Emit emit);
+  Row(const std::string& name, Emit emit);
 
   template <class Result, class... Args>
-  Row(const char* name, std::optional<Result> (*function)(Emitter&, Args...))
+  Row(const std::string& name, std::optional<Result> (*function)(Emitter&, Args...))
       : Row(name, unboxed(function)) {}
 };
+
+// The name of the row that stands for this op where a gradient is needed. Its operands may be any
+// tensors, and it makes an autograd node.
+inline std::string with_gradient(const std::string& name) { return name + " with gradient"; }
 
 // Empty if there is no such row.
 INTEL_EXT_API Emit find_row(const std::string& name);

@@ -1,5 +1,7 @@
 // The kernel under scaled_dot_product_attention, and the fast path of nn.MultiheadAttention.
 
+#include "overrides/attention.h"
+
 #include <ATen/ExpandUtils.h>
 #include <ATen/InferSize.h>
 #include <ATen/ops/linear.h>
@@ -11,14 +13,9 @@
 #include "cpu/table.h"
 #include "ops/checks.h"
 #include "ops/route.h"
-#include "overrides/kernels.h"
 
 namespace intel_ext::overrides {
 namespace {
-
-cpu::Heads heads_of(const at::Tensor& t) {
-  return {t.const_data_ptr(), ops::dtype_of(t), t.stride(0), t.stride(1), t.stride(2)};
-}
 
 // What to add to the scores, for each of the module's kinds of mask; or nothing, for any other.
 OptionalTensor additive_mask(const at::Tensor& mask, std::optional<int64_t> type,
@@ -39,32 +36,10 @@ OptionalTensor additive_mask(const at::Tensor& mask, std::optional<int64_t> type
 // that may see no key.
 std::optional<Pair> attend(Emitter& emit, const at::Tensor& query, const at::Tensor& key,
                            const at::Tensor& value, double dropout, bool causal,
-                           const OptionalTensor& mask, std::optional<double> scale,
-                           bool is_written_out) {
-  const at::ScalarType dtype = query.scalar_type();
-  for (const at::Tensor* t : {&query, &key, &value}) {
-    if (!is_readable(*t, dtype) || t->dim() != 4 || t->stride(3) != 1) return {};
-  }
-  const int64_t batch = query.size(0), heads = query.size(1), queries = query.size(2);
-  const int64_t features = query.size(3), keys = key.size(2);
-  if (dropout != 0 || key.sizes() != value.sizes() || key.size(0) != batch ||
-      key.size(3) != features || heads % key.size(1) != 0 ||
-      (queries >= ops::kernels().lanes && !ops::takes_products(dtype))) {
-    return {};
-  }
-  // Stock scales the hidden scores' minus infinity too, and gets NaN.
-  if (causal && scale && *scale <= 0) return {};
-  at::Tensor addend;
-  if (given(mask)) {
-    const at::DimVector scores = {batch, heads, queries, keys};
-    if (!(is_readable(*mask, dtype) || is_readable(*mask, at::kFloat)) ||
-        (mask->dim() != 2 && mask->dim() != 4) || mask->size(-1) != keys ||
-        !at::is_expandable_to(mask->sizes(), scores)) {
-      return {};
-    }
-    addend = (mask->stride(-1) == 1 ? *mask : emit.view_or_copy(mask->contiguous(), *mask))
-                 .expand(scores);
-  }
+                           OptionalTensor mask, std::optional<double> scale, bool is_written_out) {
+  auto described = describe_attention(emit, query, key, value, mask, causal, scale);
+  if (!described || dropout != 0) return {};
+  cpu::Attention& a = *described;
   // The strides of empty_like(query), as in stock.
   const auto strides = is_written_out
                            ? at::IntArrayRef(c10::contiguous_strides(query.sizes())).vec()
@@ -74,23 +49,11 @@ std::optional<Pair> attend(Emitter& emit, const at::Tensor& query, const at::Ten
   if (strides[3] != 1) return {};
 
   INTEL_EXT_RECORD("attention");
-  at::Tensor out = emit.result(query.sizes(), strides, dtype);
+  at::Tensor out = emit.result(query.sizes(), strides, query.scalar_type());
   at::Tensor log_sums =
-      emit.result({batch, heads, queries}, {queries * heads, 1, heads}, at::kFloat);
-  const cpu::Attention a = {heads_of(query),
-                            heads_of(key),
-                            heads_of(value),
-                            addend.defined() ? heads_of(addend) : cpu::Heads{},
-                            batch,
-                            heads,
-                            key.size(1),
-                            queries,
-                            keys,
-                            features,
-                            static_cast<float>(scale.value_or(1 / std::sqrt(features))),
-                            causal,
-                            heads_of(out),
-                            log_sums.mutable_data_ptr<float>()};
+      emit.result({a.batch, a.heads, a.queries}, {a.queries * a.heads, 1, a.heads}, at::kFloat);
+  a.out = heads_of(out);
+  a.log_sums = log_sums.mutable_data_ptr<float>();
   // How far an infinity spreads depends on which blocks are skipped, so that is left to stock.
   const bool stands = emit.launch([a, is_written_out] {
     const float *sums = a.log_sums, *end = sums + a.batch * a.queries * a.heads;
@@ -103,6 +66,49 @@ std::optional<Pair> attend(Emitter& emit, const at::Tensor& query, const at::Ten
 }
 
 }  // namespace
+
+std::optional<cpu::Attention> describe_attention(Emitter& emit, const at::Tensor& query,
+                                                 const at::Tensor& key, const at::Tensor& value,
+                                                 OptionalTensor& mask, bool causal,
+                                                 std::optional<double> scale) {
+  const at::ScalarType dtype = query.scalar_type();
+  for (const at::Tensor* t : {&query, &key, &value}) {
+    if (!is_readable(*t, dtype) || t->dim() != 4 || t->stride(3) != 1) return {};
+  }
+  const int64_t batch = query.size(0), heads = query.size(1), queries = query.size(2);
+  const int64_t features = query.size(3), keys = key.size(2);
+  if (key.sizes() != value.sizes() || key.size(0) != batch || key.size(3) != features ||
+      heads % key.size(1) != 0 ||
+      (queries >= ops::kernels().lanes && !ops::takes_products(dtype))) {
+    return {};
+  }
+  // Stock scales the hidden scores' minus infinity too, and gets NaN.
+  if (causal && scale && *scale <= 0) return {};
+  if (given(mask)) {
+    const at::DimVector scores = {batch, heads, queries, keys};
+    if (!(is_readable(*mask, dtype) || is_readable(*mask, at::kFloat)) ||
+        (mask->dim() != 2 && mask->dim() != 4) || mask->size(-1) != keys ||
+        !at::is_expandable_to(mask->sizes(), scores)) {
+      return {};
+    }
+    mask = (mask->stride(-1) == 1 ? *mask : emit.view_or_copy(mask->contiguous(), *mask))
+               .expand(scores);
+  }
+  return cpu::Attention{heads_of(query),
+                        heads_of(key),
+                        heads_of(value),
+                        given(mask) ? heads_of(*mask) : cpu::Heads{},
+                        batch,
+                        heads,
+                        key.size(1),
+                        queries,
+                        keys,
+                        features,
+                        static_cast<float>(scale.value_or(1 / std::sqrt(features))),
+                        causal,
+                        {},
+                        nullptr};
+}
 
 std::optional<Pair> attention(Emitter& emit, const at::Tensor& query, const at::Tensor& key,
                               const at::Tensor& value, double dropout, bool causal,
@@ -139,9 +145,6 @@ std::optional<Pair> multi_head_attention(const at::Tensor& query, const at::Tens
   return Pair(at::linear(joined, out_weight, out_bias), at::Tensor());
 }
 
-namespace {
-
-// Minus infinity where a boolean mask is `hidden`, and zero elsewhere. Any other stays as it is.
 OptionalTensor mask_as_addend(Emitter& emit, const at::Tensor& mask, bool hidden) {
   if (mask.scalar_type() != at::kBool || mask.numel() == 0) return mask;
   at::Tensor stored = mask;  // without the axes that it was expanded along, but for the keys'
@@ -158,6 +161,8 @@ OptionalTensor mask_as_addend(Emitter& emit, const at::Tensor& mask, bool hidden
   });
   return out.expand(mask.sizes());
 }
+
+namespace {
 
 // For the operands that stock gives to its flash kernel, whose result has the query's layout.
 OptionalTensor scaled_dot_product_attention(Emitter& emit, const at::Tensor& query,

@@ -62,12 +62,16 @@ std::optional<Triple> layer_norm(Emitter& emit, const at::Tensor& input, at::Int
                                  const OptionalTensor& weight, const OptionalTensor& bias,
                                  double epsilon);
 
-std::optional<std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor>> lstm_layer(
-    const at::Tensor& input, const at::Tensor& input_weight, const at::Tensor& hidden_weight,
-    const at::Tensor& input_bias, const at::Tensor& hidden_bias, const at::Tensor& hidden,
-    const at::Tensor& cell, bool reverse, at::IntArrayRef batch_sizes, int64_t mode,
-    int64_t features, int64_t layers, bool has_biases, bool bidirectional, bool batch_first,
-    bool train);
+std::optional<Triple> layer_norm_gradients(const at::Tensor& gradient, const at::Tensor& input,
+                                           c10::SymIntArrayRef shape, const at::Tensor& mean,
+                                           const at::Tensor& inverse_deviation,
+                                           const OptionalTensor& weight, const OptionalTensor& bias,
+                                           std::array<bool, 3> wanted);
+std::optional<Triple> attention_gradients(const at::Tensor& gradient, const at::Tensor& query,
+                                          const at::Tensor& key, const at::Tensor& value,
+                                          const at::Tensor& out, const at::Tensor& log_sums,
+                                          double dropout, bool causal, OptionalTensor mask,
+                                          std::optional<double> scale);
 
 std::optional<std::reference_wrapper<at::Tensor>> bernoulli(at::Tensor& out, double probability,
                                                             std::optional<at::Generator> generator);
@@ -83,5 +87,33 @@ OptionalTensor mul(Emitter& emit, const at::Tensor& first, const at::Tensor& sec
 OptionalTensor max_pool2d(Emitter& emit, const at::Tensor& input, at::IntArrayRef kernel,
                           at::IntArrayRef stride, at::IntArrayRef padding, at::IntArrayRef dilation,
                           bool ceil_mode);
+
+// These stand for ops that stock composes of others, above autograd, and make their own nodes.
+OptionalTensor dropout(const at::Tensor& input, double probability, bool train);
+OptionalTensor attention_with_dropout(const at::Tensor& query, const at::Tensor& key,
+                                      const at::Tensor& value, const OptionalTensor& mask,
+                                      double dropout, bool causal, std::optional<double> scale,
+                                      bool shares_heads);
+OptionalTensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets,
+                             const OptionalTensor& weight, int64_t reduction, c10::SymInt ignored,
+                             double smoothing);
+std::optional<Triple> lstm(const at::Tensor& input, at::TensorList states,
+                           at::TensorList parameters, bool has_biases, int64_t layers,
+                           double dropout, bool train, bool bidirectional, bool batch_first);
+std::optional<Triple> packed_lstm(const at::Tensor& input, const at::Tensor& batch_sizes,
+                                  at::TensorList states, at::TensorList parameters, bool has_biases,
+                                  int64_t layers, double dropout, bool train, bool bidirectional);
+std::optional<Pair> lstm_cell(const at::Tensor& input, at::TensorList states,
+                              const at::Tensor& input_weight, const at::Tensor& hidden_weight,
+                              const OptionalTensor& input_bias, const OptionalTensor& hidden_bias);
+std::optional<Pair> gru(const at::Tensor& input, const at::Tensor& hidden,
+                        at::TensorList parameters, bool has_biases, int64_t layers, double dropout,
+                        bool train, bool bidirectional, bool batch_first);
+std::optional<Pair> packed_gru(const at::Tensor& input, const at::Tensor& batch_sizes,
+                               const at::Tensor& hidden, at::TensorList parameters, bool has_biases,
+                               int64_t layers, double dropout, bool train, bool bidirectional);
+OptionalTensor gru_cell(const at::Tensor& input, const at::Tensor& hidden,
+                        const at::Tensor& input_weight, const at::Tensor& hidden_weight,
+                        const OptionalTensor& input_bias, const OptionalTensor& hidden_bias);
 
 }  // namespace intel_ext::overrides

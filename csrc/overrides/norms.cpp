@@ -2,6 +2,7 @@
 
 #include "cpu/normalization.h"
 #include "cpu/table.h"
+#include "ops/autograd/row_norms.h"
 #include "ops/channel_sums.h"
 #include "ops/checks.h"
 #include "ops/summed_norm.h"
@@ -69,6 +70,34 @@ std::optional<Triple> layer_norm(Emitter& emit, const at::Tensor& input, at::Int
                                  const OptionalTensor& weight, const OptionalTensor& bias,
                                  double epsilon) {
   return normalize(emit, {}, input, shape, weight, bias, epsilon);
+}
+
+std::optional<Triple> layer_norm_gradients(const at::Tensor& gradient, const at::Tensor& input,
+                                           c10::SymIntArrayRef symbolic_shape,
+                                           const at::Tensor& mean,
+                                           const at::Tensor& inverse_deviation,
+                                           const OptionalTensor& weight, const OptionalTensor& bias,
+                                           std::array<bool, 3> wanted) {
+  const at::IntArrayRef shape = C10_AS_INTARRAYREF_SLOW(symbolic_shape);
+  const at::ScalarType dtype = input.scalar_type();
+  const int64_t leading = input.dim() - shape.size(), columns = c10::multiply_integers(shape);
+  const auto parameter_dtype = dtype_of_parameters(dtype, shape, weight, bias);
+  if (!is_readable(input, dtype) || !is_readable(gradient, dtype) ||
+      gradient.sizes() != input.sizes() || shape.empty() || leading < 0 ||
+      input.sizes().slice(leading) != shape || !parameter_dtype || (wanted[1] && !given(weight)) ||
+      (wanted[2] && !given(bias))) {
+    return {};
+  }
+  for (const at::Tensor* t : {&mean, &inverse_deviation}) {
+    if (!is_readable(*t, *parameter_dtype) || t->numel() != input.numel() / columns) return {};
+  }
+  const ops::NormGradients found =
+      ops::norm_gradients({gradient, input, columns, weight, mean, inverse_deviation, 0, wanted[0],
+                           wanted[1] || wanted[2]});
+  const auto shaped = [&](bool is_wanted, const at::Tensor& t) {
+    return is_wanted ? t.view(shape).to(*parameter_dtype) : at::Tensor();
+  };
+  return Triple(found.input, shaped(wanted[1], found.weight), shaped(wanted[2], found.bias));
 }
 
 std::optional<Triple> group_norm(const at::Tensor& input, const OptionalTensor& weight,

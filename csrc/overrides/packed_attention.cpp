@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "cpu/attention.h"
 #include "cpu/table.h"
 #include "ops/route.h"
 #include "overrides/kernels.h"

@@ -2,22 +2,31 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/_addmm_activation_cpu_dispatch.h>
 #include <ATen/ops/_native_multi_head_attention_cpu_dispatch.h>
+#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward_cpu_dispatch.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_cpu_dispatch.h>
 #include <ATen/ops/_softmax_cpu_dispatch.h>
 #include <ATen/ops/addmm_cpu_dispatch.h>
 #include <ATen/ops/avg_pool2d_cpu_dispatch.h>
 #include <ATen/ops/bernoulli_cpu_dispatch.h>
 #include <ATen/ops/bmm_cpu_dispatch.h>
+#include <ATen/ops/cross_entropy_loss_compositeimplicitautograd_dispatch.h>
+#include <ATen/ops/dropout_compositeimplicitautograd_dispatch.h>
+#include <ATen/ops/gru_cell_compositeimplicitautograd_dispatch.h>
+#include <ATen/ops/gru_compositeimplicitautograd_dispatch.h>
+#include <ATen/ops/lstm_cell_compositeimplicitautograd_dispatch.h>
+#include <ATen/ops/lstm_compositeimplicitautograd_dispatch.h>
 #include <ATen/ops/mean_cpu_dispatch.h>
-#include <ATen/ops/mkldnn_rnn_layer_cpu_dispatch.h>
 #include <ATen/ops/mm_cpu_dispatch.h>
 #include <ATen/ops/mul_cpu_dispatch.h>
 #include <ATen/ops/native_group_norm_cpu_dispatch.h>
+#include <ATen/ops/native_layer_norm_backward_cpu_dispatch.h>
 #include <ATen/ops/native_layer_norm_cpu_dispatch.h>
+#include <ATen/ops/scaled_dot_product_attention_compositeimplicitautograd_dispatch.h>
 #include <ATen/ops/sum_cpu_dispatch.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
+#include "ops/as_written.h"
 #include "overrides/kernels.h"
 #include "overrides/overrides.h"
 
@@ -30,11 +39,15 @@ c10::OperatorHandle aten_op(const std::string& name) {
                                                         parsed.overload_name.c_str());
 }
 
-template <auto kOurs, auto kStock, Family kFamily = kStockOps>
+template <auto kOurs, auto kStock, bool kIsComposite = false, Family kFamily = kStockOps>
 struct Override;
 
-template <auto kOurs, class Result, class... Args, Result (*kStock)(Args...), Family kFamily>
-struct Override<kOurs, kStock, kFamily> {
+template <auto kOurs, auto kStock, Family kFamily = kStockOps>
+using Composite = Override<kOurs, kStock, true, kFamily>;
+
+template <auto kOurs, class Result, class... Args, Result (*kStock)(Args...), bool kIsComposite,
+          Family kFamily>
+struct Override<kOurs, kStock, kIsComposite, kFamily> {
   static auto ours(Args... args) {
     if constexpr (std::is_invocable_v<decltype(kOurs), Emitter&, Args...>) {
       return kOurs(Emitter::at_once(), args...);
@@ -44,7 +57,7 @@ struct Override<kOurs, kStock, kFamily> {
   }
 
   static Result call(Args... args) {
-    if (is_live(kFamily)) {
+    if (kIsComposite ? is_live_above_autograd(kFamily) : is_live(kFamily)) {
       if (auto result = ours(args...)) return *std::move(result);
     }
     return kStock(args...);
@@ -53,7 +66,9 @@ struct Override<kOurs, kStock, kFamily> {
   static void install(torch::Library& m, const char* name) {
     // A kernel that another extension has put there stays.
     const auto present = aten_op(name).getComputedKernelForDispatchKey(c10::DispatchKey::CPU);
-    if (present.debug().find("RegisterCPU") == std::string::npos) return;
+    if (present.debug().find(kIsComposite ? "RegisterCompositeImplicit" : "RegisterCPU") ==
+        std::string::npos)
+      return;
     m.impl(name, TORCH_FN(call));
   }
 };
@@ -77,6 +92,13 @@ std::optional<Triple> group_norm_symint(const at::Tensor& input, const OptionalT
 using Reduction = at::Tensor (*)(const at::Tensor&, at::OptionalIntArrayRef, bool,
                                  std::optional<at::ScalarType>);
 
+// Picks the overload of `stock` that has our function's arguments.
+template <class Result, class... Args>
+constexpr auto like(std::optional<Result> (*)(Args...),
+                    std::type_identity_t<Result (*)(Args...)> stock) {
+  return stock;
+}
+
 using Bernoulli = at::Tensor& (*)(at::Tensor&, double, std::optional<at::Generator>);
 
 constexpr const char* kNamesakes[] = {"_native_multi_head_attention",
@@ -93,15 +115,23 @@ constexpr const char* kNamesakes[] = {"_native_multi_head_attention",
                                       "mm",
                                       "scaled_dot_product_attention",
                                       "softmax.int"};
+// Each of these has a second namesake, which ends in the dtype that it multiplies in.
+constexpr const char* kRecurrentNamesakes[] = {"lstm.input", "lstm.data", "gru.input", "gru.data"};
+constexpr const char* kWithDtype = "_dtype";
 
 // Being made of its stock op, it has that op's gradient, autocast rule and fake kernel.
 struct Namesake final : c10::OperatorKernel {
-  explicit Namesake(c10::OperatorHandle op)
-      : stock(op), pools(op.operator_name().name == "aten::max_pool2d") {}
+  explicit Namesake(c10::OperatorHandle op, bool takes_dtype = false)
+      : stock(op), pools(op.operator_name().name == "aten::max_pool2d"), takes_dtype(takes_dtype) {}
 
   void operator()(const c10::OperatorHandle&, c10::DispatchKeySet, torch::jit::Stack* stack) {
+    const at::ScalarType dtype = takes_dtype ? torch::jit::pop(*stack).toScalarType() : at::kFloat;
+    const int families = kStockOps | kRecurrent |
+                         (dtype == at::kBFloat16 ? kInBfloat16
+                          : dtype == at::kHalf   ? kInHalf
+                                                 : 0);
     const auto restore =
-        c10::make_scope_exit([earlier = set_live(kStockOps)] { set_live(earlier); });
+        c10::make_scope_exit([earlier = set_live(families)] { set_live(earlier); });
     if (!pools || !pool_without_indices(*stack)) stock.callBoxed(stack);
   }
 
@@ -123,32 +153,39 @@ struct Namesake final : c10::OperatorKernel {
   }
 
   c10::OperatorHandle stock;
-  bool pools;
+  bool pools, takes_dtype;
 };
 
 // Has a trace of an optimized model record the namesake.
 struct TraceNamesake final : c10::OperatorKernel {
-  explicit TraceNamesake(const c10::OperatorHandle& op)
-      : stock(op.getComputedKernelForDispatchKey(c10::DispatchKey::Tracer)) {}
+  TraceNamesake(const c10::OperatorHandle& op, Family family)
+      : stock(op.getComputedKernelForDispatchKey(c10::DispatchKey::Tracer)), family(family) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack) {
-    if (!is_live(kStockOps)) return stock.callBoxed(op, keys, stack);
-    const auto& [name, overload] = op.operator_name();
+    if (!is_live(family)) return stock.callBoxed(op, keys, stack);
+    auto [name, overload] = op.operator_name();
+    if (family == kRecurrent && live_dtype() && !ops::autocast_is_turned_off(at::kCPU)) {
+      overload += kWithDtype;
+      stack->emplace_back(*live_dtype());
+    }
     c10::Dispatcher::singleton()
         .findSchemaOrThrow(("intel_ext::" + name.substr(6)).c_str(), overload.c_str())
         .callBoxed(stack);
   }
 
   c10::SafeKernelFunction stock;
+  Family family;
 };
 
 }  // namespace
 
 bool has_namesake(const c10::OperatorName& name) {
   const std::string text = c10::toString(name);
-  return text.starts_with("aten::") &&
-         std::ranges::count(kNamesakes, std::string_view(text).substr(6)) > 0;
+  const auto is_among = [&](const auto& names) {
+    return std::ranges::count(names, std::string_view(text).substr(6)) > 0;
+  };
+  return text.starts_with("aten::") && (is_among(kNamesakes) || is_among(kRecurrentNamesakes));
 }
 
 TORCH_LIBRARY_IMPL(aten, CPU, m) {
@@ -169,25 +206,50 @@ TORCH_LIBRARY_IMPL(aten, CPU, m) {
   Override<softmax, at::cpu::_softmax>::install(m, "_softmax");
   Override<group_norm_symint, at::cpu::native_group_norm_symint>::install(m, "native_group_norm");
   Override<bernoulli, static_cast<Bernoulli>(at::cpu::bernoulli_)>::install(m, "bernoulli_.float");
-  Override<lstm_layer, at::cpu::mkldnn_rnn_layer, kLstm>::install(m, "mkldnn_rnn_layer");
+  Override<layer_norm_gradients, at::cpu::native_layer_norm_backward_symint>::install(
+      m, "native_layer_norm_backward");
+  Override<attention_gradients, at::cpu::_scaled_dot_product_flash_attention_for_cpu_backward>::
+      install(m, "_scaled_dot_product_flash_attention_for_cpu_backward");
+}
+
+// At stock's own key. A kernel at any other would change how torch's compiler decomposes these ops.
+TORCH_LIBRARY_IMPL(aten, CompositeImplicitAutograd, m) {
+  namespace stock = at::compositeimplicitautograd;
+  Quiet quiet;
+  Composite<dropout, stock::dropout>::install(m, "dropout");
+  Composite<attention_with_dropout, stock::scaled_dot_product_attention>::install(
+      m, "scaled_dot_product_attention");
+  Composite<cross_entropy, stock::cross_entropy_loss_symint>::install(m, "cross_entropy_loss");
+  Composite<lstm, like(lstm, stock::lstm), kRecurrent>::install(m, "lstm.input");
+  Composite<packed_lstm, like(packed_lstm, stock::lstm), kRecurrent>::install(m, "lstm.data");
+  Composite<gru, like(gru, stock::gru), kRecurrent>::install(m, "gru.input");
+  Composite<packed_gru, like(packed_gru, stock::gru), kRecurrent>::install(m, "gru.data");
+  Composite<lstm_cell, stock::lstm_cell, kRecurrent>::install(m, "lstm_cell");
+  Composite<gru_cell, stock::gru_cell, kRecurrent>::install(m, "gru_cell");
 }
 
 TORCH_LIBRARY_IMPL(aten, Tracer, m) {
   Quiet quiet;
-  for (const char* name : kNamesakes) {
+  const auto install = [&](const char* name, Family family) {
     m.impl(name, torch::CppFunction::makeFromBoxedFunctor(
-                     std::make_unique<TraceNamesake>(aten_op(name))));
-  }
+                     std::make_unique<TraceNamesake>(aten_op(name), family)));
+  };
+  for (const char* name : kNamesakes) install(name, kStockOps);
+  for (const char* name : kRecurrentNamesakes) install(name, kRecurrent);
 }
 
 TORCH_LIBRARY_FRAGMENT(intel_ext, m) {
-  for (const char* name : kNamesakes) {
+  const auto define = [&](std::string name, bool takes_dtype) {
     const c10::OperatorHandle stock = aten_op(name);
-    m.def(c10::toString(stock.schema()).substr(6).c_str(), {at::Tag::pt2_compliant_tag});
-    m.impl(name, torch::dispatch(
-                     c10::DispatchKey::CompositeImplicitAutograd,
-                     torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Namesake>(stock))));
-  }
+    std::string schema = c10::toString(stock.schema()).substr(6 + name.size());
+    if (takes_dtype) name += kWithDtype, schema.insert(schema.find(") ->"), ", ScalarType dtype");
+    m.def((name + schema).c_str(), {at::Tag::pt2_compliant_tag});
+    m.impl(name.c_str(), torch::dispatch(c10::DispatchKey::CompositeImplicitAutograd,
+                                         torch::CppFunction::makeFromBoxedFunctor(
+                                             std::make_unique<Namesake>(stock, takes_dtype))));
+  };
+  for (const char* name : kNamesakes) define(name, false);
+  for (const char* name : kRecurrentNamesakes) define(name, false), define(name, true);
 }
 
 }  // namespace intel_ext::overrides

@@ -1,6 +1,7 @@
 // Where the overrides are live: inside a call that asked for them, and in the backward pass of the
 // autograd nodes that such a call made.
 
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
 #include <torch/csrc/autograd/function.h>
@@ -17,7 +18,9 @@ namespace intel_ext::overrides {
 namespace {
 
 std::atomic<int> process_families = 0;
+// Above the families' bits it has one more than the depth of saved-tensor hooks when they were set.
 thread_local int thread_families = -1;
+constexpr int kFamilyBits = 8;
 thread_local uint64_t first_node = 0;  // since this thread's stock ops were last taken over
 
 // Autograd numbers each thread's nodes in the order in which they are made.
@@ -61,6 +64,8 @@ bool is_in_our_backward() {
 
 int live() { return thread_families < 0 ? process_families.load() : thread_families; }
 
+int hook_depth() { return at::SavedTensorDefaultHooks::get_tls_state().stack.size(); }
+
 PoolUse pool_use() {
   using enum PoolUse;
   if (live() & kStockOps) return c10::GradMode::is_enabled() ? training : inference;
@@ -70,6 +75,7 @@ PoolUse pool_use() {
 }  // namespace
 
 int set_live(int wanted) {
+  if (wanted >> kFamilyBits == 0) wanted |= (hook_depth() + 1) << kFamilyBits;
   const int before = live(), earlier = std::exchange(thread_families, wanted);
   if ((before ^ live()) & kStockOps) {
     const uint64_t next = at::sequence_number::peek();
@@ -90,6 +96,17 @@ void set_live_in_process(int families) {
 
 bool is_live(Family family) {
   return (live() & family) || (family == kStockOps && is_in_our_backward());
+}
+
+// A checkpoint that was opened inside the call is repeated without it.
+bool is_live_above_autograd(Family family) {
+  return (live() & family) && (thread_families < 0 || !c10::GradMode::is_enabled() ||
+                               thread_families >> kFamilyBits == hook_depth() + 1);
+}
+
+std::optional<at::ScalarType> live_dtype() {
+  if (live() & kInBfloat16) return at::kBFloat16;
+  return live() & kInHalf ? std::optional(at::kHalf) : std::nullopt;
 }
 
 }  // namespace intel_ext::overrides

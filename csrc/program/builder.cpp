@@ -54,8 +54,11 @@ std::shared_ptr<Program> Builder::finish(Registers outputs, bool in_script,
     rewrite(*graph);
     packed = std::make_unique<Program>(*std::move(graph), in_script);
   }
+  // TorchScript's interpreter has no Python between ops either.
+  auto dispatched = in_script ? nullptr : std::make_unique<Dispatched>(graph_);
   rewrite(graph_);
-  return std::make_shared<Program>(std::move(graph_), in_script, std::move(packed));
+  return std::make_shared<Program>(std::move(graph_), in_script, std::move(packed),
+                                   std::move(dispatched));
 }
 
 }  // namespace intel_ext::program

@@ -344,10 +344,12 @@ Counts& counts() {
   return all;
 }
 
-Program::Program(Graph graph, bool in_script, std::unique_ptr<Program> shortcut)
+Program::Program(Graph graph, bool in_script, std::unique_ptr<Program> shortcut,
+                 std::unique_ptr<Dispatched> dispatched)
     : graph_(std::move(graph)),
       in_script_(in_script),
       shortcut_(std::move(shortcut)),
+      dispatched_(std::move(dispatched)),
       lifetimes_(graph_),
       input_of_(graph_.literals.size(), -1),
       declines_(graph_.nodes.size()) {
@@ -437,7 +439,9 @@ std::optional<Stack> Program::run(c10::ArrayRef<IValue> inputs,
                                       std::ranges::any_of(constants_, [&](Register r) {
                                         return needs_gradient(*graph_.literals[r]);
                                       }))) {
-    return {};
+    std::optional<Stack> outputs = dispatched_ ? dispatched_->run(inputs) : std::nullopt;
+    counts().dispatched.fetch_add(outputs.has_value(), std::memory_order_relaxed);
+    return outputs;
   }
   if (auto outputs = shortcut_ ? shortcut_->run(inputs, serve_signals) : std::nullopt)
     return outputs;

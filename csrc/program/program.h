@@ -4,13 +4,14 @@
 // workspace and keeps its steps. While its operands' stamps stay the same, later calls only repeat
 // those steps. So a new shape binds anew just the nodes that it reaches.
 //
-// A program changes nothing outside itself, and so may decline at any point: for a gradient, a
+// A program changes nothing outside itself, and so may decline at any point: for a
 // tensor that is not plain, a failed check or an error. Its host, Python or TorchScript, then makes
 // the same calls one by one, and any error comes from there, with the user's line.
 #pragma once
 
 #include <mutex>
 
+#include "program/dispatched.h"
 #include "program/lifetimes.h"
 #include "program/stamp.h"
 #include "runtime/memory.h"
@@ -19,17 +20,20 @@ namespace intel_ext::program {
 
 // Over the whole process, for tests.
 struct Counts {
-  std::atomic<int64_t> calls;     // that were not declined
-  std::atomic<int64_t> failed;    // calls that were left to the host midway
-  std::atomic<int64_t> bound;     // nodes on our kernels
-  std::atomic<int64_t> repeated;  // likewise
+  std::atomic<int64_t> calls;       // that were not declined
+  std::atomic<int64_t> failed;      // calls that were left to the host midway
+  std::atomic<int64_t> bound;       // nodes on our kernels
+  std::atomic<int64_t> repeated;    // likewise
+  std::atomic<int64_t> dispatched;  // calls that needed a gradient, and are not among `calls`
 };
 INTEL_EXT_API Counts& counts();
 
 class INTEL_EXT_API Program {
  public:
-  // `shortcut` has the same inputs and outputs, and is tried first.
-  Program(Graph graph, bool in_script, std::unique_ptr<Program> shortcut = nullptr);
+  // `shortcut` has the same inputs and outputs, and is tried first. `dispatched` takes the calls
+  // that need a gradient.
+  Program(Graph graph, bool in_script, std::unique_ptr<Program> shortcut = nullptr,
+          std::unique_ptr<Dispatched> dispatched = nullptr);
   ~Program();
 
   // Whether nothing on this thread needs to see ops one by one.
@@ -52,6 +56,7 @@ class INTEL_EXT_API Program {
   const Graph graph_;
   const bool in_script_;
   const std::unique_ptr<Program> shortcut_;
+  const std::unique_ptr<Dispatched> dispatched_;
   const Lifetimes lifetimes_;
   size_t cheap_nodes_ = 0;          // a failure among the first so many wastes little
   Registers constants_;             // the literals that hold tensors

@@ -30,6 +30,7 @@ bool is_last_axis(const Editor& e, Register axes) {
 }
 
 // weight * (wide * rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)).to(dtype)
+template <bool kWithSum>
 bool rms_norm(Match& match) {
   if (!is_named(match.last(), {"aten::mul.Tensor"})) return false;
   return either_way(
@@ -62,8 +63,10 @@ bool rms_norm(Match& match) {
                  if (narrow && !widen && !e.is_int((*narrow)[1], {int64_t(at::kFloat)}))
                    return false;
                  const Register epsilon = e.graph.new_register(*e.number((*sum)[1]));
-                 return m.replace_norm("program::rms_norm", "program::add_rms_norm",
-                                       {widen ? (*widen)[0] : wide, weight, epsilon, dtype});
+                 const Registers operands = {widen ? (*widen)[0] : wide, weight, epsilon, dtype};
+                 return kWithSum
+                            ? m.replace_norm("program::rms_norm", "program::add_rms_norm", operands)
+                            : m.replace("program::rms_norm", operands);
                });
       });
 }
@@ -351,17 +354,27 @@ void convert_masks_once(Editor& e) {
   }
 }
 
+void apply(Editor& editor, std::initializer_list<bool (*)(Match&)> rules) {
+  for (const auto rule : rules) {
+    for (size_t i = 0; i < editor.graph.nodes.size(); ++i) {
+      if (Match match(editor, i); !editor.is_taken[i]) rule(match);
+    }
+  }
+}
+
 }  // namespace
+
+Graph rewritten_for_gradients(Graph graph) {
+  Editor editor(graph);
+  apply(editor, {rms_norm<false>, rotary});
+  return graph;
+}
 
 void rewrite(Graph& graph) {
   Editor editor(graph);
   spare_layout_questions(editor);
-  for (const auto rule :
-       {rms_norm, summed_norm, rotary, attention, padding, activated_norm, gate, cat_in_place}) {
-    for (size_t i = 0; i < graph.nodes.size(); ++i) {
-      if (Match match(editor, i); !editor.is_taken[i]) rule(match);
-    }
-  }
+  apply(editor, {rms_norm<true>, summed_norm, rotary, attention, padding, activated_norm, gate,
+                 cat_in_place});
   convert_masks_once(editor);
   join_linear_layers(editor);
 }

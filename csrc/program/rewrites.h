@@ -7,4 +7,7 @@ namespace intel_ext::program {
 
 void rewrite(Graph& graph);
 
+// Only what has a row `with_gradient`.
+Graph rewritten_for_gradients(Graph graph);
+
 }  // namespace intel_ext::program

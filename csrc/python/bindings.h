@@ -21,6 +21,7 @@ void bind_program(py::module_& module);
 void bind_layout_questions(py::module_& module);
 void bind_tokens(py::module_& module);
 void bind_jit(py::module_& module);
+void bind_updates(py::module_& module);
 void bind_loans(py::module_& module);
 void bind_storages(py::module_& module);
 

@@ -133,18 +133,24 @@ program::Op joins_op() {
   });
 }
 
+template <class Match>
+void restore(ops::Stack& stack, const Match& match) {
+  const at::Tensor value = stack[0].toTensor();
+  const OptionalTensor leader = stack[1].toOptional<at::Tensor>();
+  const bool stays = any_is_true(Operands(stack).slice(2));
+  stack.assign(1, stays && !leader
+                      ? value
+                      : match(value, stays ? OptionalTensor(value) : std::nullopt, leader));
+}
+
 program::Op restore_op() {
-  return {
-      "intel_ext::match_layout", program::Kind::view, [](ops::Emitter& emit, ops::Stack& stack) {
-        const at::Tensor value = stack[0].toTensor();
-        const OptionalTensor leader = stack[1].toOptional<at::Tensor>();
-        const bool stays = any_is_true(Operands(stack).slice(2));
-        stack.assign(1, stays && !leader
-                            ? value
-                            : ops::match_layout(value, stays ? OptionalTensor(value) : std::nullopt,
-                                                leader, emit));
-        return true;
-      }};
+  return {"intel_ext::match_layout", program::Kind::view,
+          [](ops::Emitter& emit, ops::Stack& stack) {
+            restore(stack,
+                    [&](const auto&... operands) { return ops::match_layout(operands..., emit); });
+            return true;
+          },
+          [](ops::Stack& stack) { restore(stack, traced_match_layout); }};
 }
 
 }  // namespace

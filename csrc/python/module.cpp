@@ -44,6 +44,7 @@ PYBIND11_MODULE(_C, module) {
   bind_jit(module);
   bind_layout_questions(module);
   bind_tokens(module);
+  bind_updates(module);
   bind_loans(module);
   bind_storages(module);
 

@@ -144,7 +144,8 @@ void bind_program(py::module_& module) {
   module.def("numbered_dtype", [](int number) { return static_cast<at::ScalarType>(number); });
   module.def("program_counts", [] {
     const program::Counts& c = program::counts();
-    return std::tuple(c.calls.load(), c.failed.load(), c.bound.load(), c.repeated.load());
+    return std::tuple(c.calls.load(), c.failed.load(), c.bound.load(), c.repeated.load(),
+                      c.dispatched.load());
   });
   py::class_<TypedProgram>(module, "Program").def("call", &TypedProgram::call);
   py::class_<Builder>(module, "Builder")

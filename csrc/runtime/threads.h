@@ -10,7 +10,7 @@
 
 namespace intel_ext {
 
-cpu::Threads threads();
+INTEL_EXT_API cpu::Threads threads();
 
 // Runs `body` on this thread inside one region of torch's pool, whose other threads wait for its
 // kernels' tasks. A stock op in there has no helpers.

@@ -9,6 +9,7 @@ from .group import Group
 from .groups import fuse_groups
 from .handover import hand_over_bytes
 from .layout import use_channels_last
+from .low_rank import scale_low_rank_paths
 from .options import Options
 from .pooling import use_our_pool
 from .precision import keep_narrow
@@ -21,6 +22,7 @@ def rewrite(graph: Graph, options: Options) -> list[Group]:
     if options.epilogues:
         fuse_add_norms(graph)
         fuse_formulas(graph)
+        scale_low_rank_paths(graph)
     groups = fuse_groups(graph, options)
     if any(group.form for group in groups):
         hand_over_bytes(graph)

@@ -25,7 +25,8 @@ class Options:
 
     def override_families(self) -> int:
         """As csrc/overrides/overrides.h numbers them."""
-        return self.aten_overrides | self.optimize_lstm << 1
+        dtype = {torch.bfloat16: 4, torch.float16: 8, None: 0}.get(self.dtype, 0)
+        return self.aten_overrides | self.optimize_lstm << 1 | dtype
 
     def policy(self) -> Policy:
         return Policy(

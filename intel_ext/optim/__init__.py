@@ -1,1 +1,5 @@
 """Optimizers that go with an optimized model."""
+
+from .layerwise import Lamb, Lars
+
+__all__ = ["Lamb", "Lars"]

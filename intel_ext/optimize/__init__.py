@@ -88,7 +88,7 @@ def optimize(model: Any, *args: Any, **kwargs: Any) -> Any:
         winograd: compute 3x3 convolutions by Winograd's algorithm where that is faster.
         aten_overrides: run attention, matrix products, LayerNorm and pooling on our kernels too,
             during this model's calls.
-        optimize_lstm: run `nn.LSTM` on our kernels when no gradient is needed.
+        optimize_lstm: run `nn.LSTM`, `nn.GRU` and their cells on our kernels.
         fuse_update_step: have SGD, Adam, AdamW and Adagrad update in one pass over memory.
         split_master_weight_for_bf16: accepted, and changes nothing: the parameters are always
             whole fp32 master weights.

@@ -432,3 +432,49 @@ def test_a_transposed_inputs_gradient_has_stocks_strides(batch, bias):
     ours, theirs = (torch.autograd.grad(m(x).square().sum(), image)[0] for m in (optimized, stock))
     assert_same(ours, theirs)
     assert ours.is_contiguous() == theirs.is_contiguous()
+
+
+@settings(max_examples=40)
+@given(
+    channels=st.one_of(
+        st.tuples(size((2, 40), (41, 600)), st.just(1), st.just(1)),
+        st.tuples(size((2, 9)), size((1, 2)), st.just(2)),
+        st.tuples(size((2, 5)), size((1, 5)), st.sampled_from([16, 32])),
+    ),
+    image=st.tuples(size((1, 3)), size((5, 50)), size((5, 50))),
+    kernel=st.sampled_from([3, 5, 7]),
+    stride=st.integers(1, 3),
+    dtype=st.sampled_from(DTYPES),
+    count=counts,
+)
+def test_grouped_layers_have_our_own_gradients(
+    target, threads, channels, image, kernel, stride, dtype, count
+):
+    threads(count)
+    groups, inputs, outputs = channels
+    call = {
+        "input": tensor([image[0], groups * inputs, *image[1:]], "channels_last", dtype),
+        "weight": tensor([groups * outputs, inputs, kernel, kernel], dtype=dtype, scale=1 / kernel),
+        **{"stride": [stride], "padding": [kernel // 2], "groups": groups},
+    }
+    check("convolution", call)
+    names = ops_run(gradients, ops.convolution, leaves(call))
+    assert "intel_ext::grouped_weight_gradient" in names
+    assert ("intel_ext::depthwise_input_gradient" in names) == (outputs == 1 and stride > 1)
+
+
+@pytest.mark.parametrize("poison", [None, "input", "weight"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rows_that_the_loss_does_not_read_are_left_out(target, poison, dtype):
+    call = {"input": tensor([3, 20, 130], dtype=dtype), "weight": tensor([140, 130], dtype=dtype)}
+    upstream = torch.randn(3, 20, 140).bfloat16() * (torch.arange(20) < 9)[:, None]
+    upstream[0, 15, -1] = 1
+    if poison:
+        call[poison].view(-1)[-1] = torch.inf
+    found = gradients(ops.linear, leaves(call), upstream)
+    exact = gradients(reference.linear, leaves(call, torch.float64), upstream)
+    for name in ("input", "weight"):
+        assert torch.equal(found[name].isfinite(), exact[name].isfinite())
+        assert_close(found[name].nan_to_num(0, 0, 0), exact[name].nan_to_num(0, 0, 0))
+    names = ops_run(gradients, ops.linear, leaves(call), upstream)
+    assert ("intel_ext::without_idle_rows" in names) == (poison != "input")

@@ -257,3 +257,20 @@ def test_an_earlier_hook_sees_the_groups_as_they_were():
     optimizer.register_step_post_hook(lambda o, *_: seen.append(o.param_groups[0]["fused"]))
     assert step(*intel_ext.optimize(model, optimizer, inplace=True))
     assert seen == [None]
+
+
+def test_an_optimizer_that_accelerate_has_wrapped_is_fused():
+    from accelerate import Accelerator
+
+    model = nn.Linear(4, 4)
+    wrapped = Accelerator(cpu=True).prepare(model, Adam(model.parameters()))
+    assert step(*intel_ext.optimize(*wrapped))
+
+
+def test_compiling_the_step_takes_no_step_of_its_own():
+    ours, stock = pairs(Adam, nn.Linear(4, 4))
+    for model, optimizer in (ours, stock):
+        model(torch.ones(4)).sum().backward()
+        compiled = torch.compile(optimizer.step, backend="eager")
+        compiled(), compiled(), optimizer.step()
+    assert_same_state(ours, stock)

@@ -5,16 +5,19 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from backward import passes
 from blocks import block, conv, image, net, ops_run, steps
+from counts import counted
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from peft import LoraConfig, get_peft_model
 from reference import ACTIVATIONS, assert_close, assert_same, rms_error
 from sklearn.datasets import load_digits
 from torch import nn
 from torch._dynamo import compiled_autograd
 from torch.utils.checkpoint import checkpoint
 from torchvision.models.resnet import Bottleneck
-from transformers import BertConfig, BertModel
+from transformers import BertConfig, BertModel, LlamaConfig, LlamaForCausalLM
 
 import intel_ext
 
@@ -308,7 +311,17 @@ def transformer():
     return nn.Sequential(nn.Linear(8, 32), layer, nn.Flatten(), nn.Linear(256, 10))
 
 
-@pytest.mark.parametrize("make", [cnn, transformer])
+class ReadsRows(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.norm = nn.LSTM(8, 32, batch_first=True), nn.BatchNorm1d(256)
+        self.head = nn.Linear(256, 10)
+
+    def forward(self, x):
+        return self.head(self.norm(self.body(x)[0].flatten(1)))
+
+
+@pytest.mark.parametrize("make", [cnn, transformer, ReadsRows])
 def test_real_digits_are_learned_as_by_stock(make):
     digits = load_digits()
     order = torch.randperm(len(digits.target))
@@ -394,3 +407,55 @@ def test_a_lone_norm_on_a_batch_of_one(training, tail):
     model = block(forward, wide=nn.Conv2d(16, 8, 1), linear=nn.Linear(8, 8)).train(training)
     x = image(1, 8, 6, 5)
     assert_same(outcome(intel_ext.optimize(model), x), outcome(model, x))
+
+
+@pytest.mark.parametrize("holder", ["hook", "detached", "sum", "caller", "array"])
+def test_a_gradient_that_another_holds_is_not_written_over(holder):
+    class Lends(torch.autograd.Function):
+        @staticmethod
+        def forward(_, y):
+            return y.clone()
+
+        @staticmethod
+        def backward(_, gradient):
+            held.append(gradient.numpy().copy())
+            return torch.from_numpy(held[-1])
+
+    def run(model):
+        torch.manual_seed(1)
+        x, upstream = torch.randn(2, 40, 16)
+        y = model(x)
+        if holder in ("hook", "detached"):
+            y.register_hook(lambda g: held.append(g if holder == "hook" else g.detach()))
+        y = Lends.apply(y) if holder == "array" else y + model(-x) if holder == "sum" else y
+        (y if holder == "caller" else y * 2).backward(upstream)
+        return [upstream, *map(torch.as_tensor, held), model[0].weight.grad]
+
+    for tail in ([nn.ReLU()], [nn.SiLU()], [nn.BatchNorm1d(16), nn.SiLU()], [nn.Dropout()]):
+        stock, found = nn.Sequential(nn.Linear(16, 16), *tail), []
+        for model in (intel_ext.optimize(stock), stock):
+            held = []
+            found.append(run(model))
+        assert_same(*found)
+
+
+@pytest.mark.parametrize("alpha", [4, 12])
+def test_lora_is_one_program_with_no_pass_between_its_layers(alpha):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
+    base = LlamaForCausalLM(LlamaConfig(vocab_size=50, num_hidden_layers=2, **sizes))
+    stock = get_peft_model(base, LoraConfig(r=4, lora_alpha=alpha, init_lora_weights=False)).train()
+    fast, tokens = intel_ext.optimize(stock), torch.randint(50, (2, 9))
+
+    def run(model):
+        trained = [p for p in model.parameters() if p.requires_grad]
+        return passes(lambda: model(tokens, use_cache=False).logits, trained)
+
+    with counted() as counts:
+        assert_same(run(fast), run(stock))
+    assert counts.dispatched == 1
+    with torch.profiler.profile(record_shapes=True) as profile:
+        fast(tokens, use_cache=False)
+    passes_over = [
+        e.input_shapes[0] for e in profile.events() if e.name in ("aten::mul", "aten::add")
+    ]
+    assert passes_over.count([2, 9, 4]) == 4 and [2, 9, 64] not in passes_over

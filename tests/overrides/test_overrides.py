@@ -327,7 +327,8 @@ def test_the_gradients_of_layer_norm_of_a_constant(target):
     upstream = torch.randn(2, 768)
     results = live(F.layer_norm, x, [768], weight), F.layer_norm(x, [768], weight)
     ours, stock = (torch.autograd.grad(y, [x, weight], upstream) for y in results)
-    assert_same(ours, stock)
+    assert_same(ours[0], stock[0])
+    assert not ours[1].any()  # stock's is rounding error
 
 
 def test_softmax_of_what_is_not_finite(target):

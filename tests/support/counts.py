@@ -11,10 +11,13 @@ from intel_ext import _C
 
 @contextmanager
 def counted():
-    """Gains programs' `calls`, those that `failed`, and kernels' nodes `bound` and `repeated`."""
+    """Gains programs' `calls`, those that `failed`, and kernels' nodes `bound` and `repeated`.
+
+    Calls that need a gradient count as `dispatched` alone.
+    """
     counts, before = SimpleNamespace(), _C.program_counts()
     yield counts
-    counts.calls, counts.failed, counts.bound, counts.repeated = (
+    counts.calls, counts.failed, counts.bound, counts.repeated, counts.dispatched = (
         now - then for now, then in zip(_C.program_counts(), before, strict=True)
     )
 

@@ -1,6 +1,7 @@
 // The kernels that walk a whole layer.
 #pragma once
 
+#include "cpu/attention.h"
 #include "cpu/normalization.h"
 #include "cpu/stage.h"
 

@@ -19,8 +19,19 @@ int64_t weight_gradient_pieces(const Convolution&, const Threads&);
 bool weight_gradient(const WeightGradient&, const Threads&);
 void moments(const Moments&, const Threads&);
 void tail_gradient(const TailGradient&, const Threads&);
-void bernoulli(Twister&, double, const MutableRows&, int64_t);
-void lstm_step(const LstmStep&, const Threads&);
+void bernoulli(Twister&, double, uint8_t*, int64_t);
+void dropout(const Dropout&, const Threads&);
+int64_t recurrent_floats(const RecurrentCell&, bool);
+void pack_recurrent(const RecurrentCell&, const Rows&, float*, const Threads&);
+void pack_recurrent_back(const RecurrentCell&, const Rows&, float*, const Threads&);
+void recurrent_step(const RecurrentStep&, const Threads&);
+void recurrent_step_back(const RecurrentStepBack&, const Threads&);
+bool attention_gradient(const AttentionGradient&, const Threads&);
+void norm_gradient(const NormGradient&, const Threads&);
+int64_t grouped_gradient_pieces(const Convolution&, const Threads&);
+void grouped_weight_gradient(const WeightGradient&, const Threads&);
+void depthwise_input_gradient(const InputGradient&, const Threads&);
+void layerwise_update(const LayerwiseUpdate&, const Threads&);
 void roi_align(const Regions&, const Threads&);
 void roi_align_backward(const Regions&, const Threads&);
 int64_t nms(const Suppression&, const Threads&);
@@ -43,7 +54,8 @@ namespace {
 
 // With queries in the lanes, fewer than a vector's would leave most of them empty.
 bool any_attention(const Attention& a, const Threads& threads) {
-  return (a.queries < kLanes && !a.segments ? few_query_attention : attention)(a, threads);
+  return (a.queries < kLanes && !a.segments && !a.peaks ? few_query_attention : attention)(a,
+                                                                                           threads);
 }
 
 }  // namespace
@@ -69,7 +81,7 @@ extern const Kernels kKernels = {kLanes,
                                  tail_gradient,
                                  pack_transposed,
                                  bernoulli,
-                                 lstm_step,
+                                 dropout,
                                  roi_align,
                                  roi_align_backward,
                                  nms,
@@ -93,6 +105,17 @@ extern const Kernels kKernels = {kLanes,
                                  scale_weights,
                                  weight_gradient_pieces,
                                  weight_gradient,
-                                 linear_stage};
+                                 linear_stage,
+                                 recurrent_floats,
+                                 pack_recurrent,
+                                 pack_recurrent_back,
+                                 recurrent_step,
+                                 recurrent_step_back,
+                                 attention_gradient,
+                                 norm_gradient,
+                                 grouped_gradient_pieces,
+                                 grouped_weight_gradient,
+                                 depthwise_input_gradient,
+                                 layerwise_update};
 
 }  // namespace intel_ext::cpu::INTEL_EXT_TARGET

@@ -75,9 +75,10 @@ struct FusedLayer : torch::autograd::Function<FusedLayer> {
     const auto wants = [&](Argument argument) { return s.wants(context, argument); };
     const variable_list saved = context->get_saved_variables();
     const at::Tensor &input = saved[0], &weight = saved[1], &result = saved[2];
+    const bool first_order = is_first_order(gradients[0]);
+    const bool may_overwrite = first_order && is_spare(gradients[0]);
     at::Tensor gradient = gradients[0];
     const int64_t channel_axis = s.shape ? 1 : gradient.dim() - 1;
-    const bool first_order = is_first_order(gradient);
     std::optional<at::AutoDispatchBelowADInplaceOrView> below;
 
     variable_list results(kArguments);
@@ -89,7 +90,8 @@ struct FusedLayer : torch::autograd::Function<FusedLayer> {
       at::Tensor dense_result;
       if (result.defined()) {
         dense_result = channels_innermost(result, channel_axis);
-        gradient = empty_result(dense.sizes(), dense.strides(), dense.scalar_type());
+        if (!may_overwrite)
+          gradient = empty_result(dense.sizes(), dense.strides(), dense.scalar_type());
         pass.saved = dense_result.const_data_ptr();
         pass.saved_result = true;
         pass.out = gradient.mutable_data_ptr();

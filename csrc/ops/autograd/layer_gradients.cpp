@@ -4,8 +4,11 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/sigmoid_backward.h>
 #include <ATen/ops/tanh_backward.h>
+#include <ATen/ops/tensor.h>
 #include <ATen/ops/threshold_backward.h>
 #include <c10/core/GradMode.h>
+
+#include <numeric>
 
 #include "cpu/gradients.h"
 #include "cpu/table.h"
@@ -128,6 +131,21 @@ at::Tensor turned_weight(const at::Tensor& weight, int64_t groups) {
       .permute({0, 3, 1, 2});
 }
 
+at::Tensor depthwise_input_gradient(const at::Tensor& gradient, const at::Tensor& weight,
+                                    cpu::Convolution c) {
+  INTEL_EXT_RECORD("depthwise_input_gradient");
+  const at::Tensor dense = weight.contiguous(),
+                   packed = empty_result({kernels().packed_bytes(c.filter)}, at::kByte);
+  kernels().pack(c.filter, {dense.const_data_ptr(), dtype_of(dense), false},
+                 packed.mutable_data_ptr(), threads());
+  c.packed = packed.const_data_ptr();
+  at::Tensor out = empty_channels_last({c.batch, c.filter.groups, c.height.input, c.width.input},
+                                       gradient.scalar_type());
+  kernels().depthwise_input_gradient({c, gradient.const_data_ptr(), out.mutable_data_ptr()},
+                                     threads());
+  return out;
+}
+
 at::Tensor input_gradient(const at::Tensor& gradient, const at::Tensor& weight,
                           const cpu::Convolution& c, Policy policy) {
   const cpu::Axis &height = c.height, &width = c.width;
@@ -136,6 +154,10 @@ at::Tensor input_gradient(const at::Tensor& gradient, const at::Tensor& weight,
         .view({c.batch, height.input, width.input, -1})
         .permute({0, 3, 1, 2});
   }
+  // Its phases would have too few taps to pay for their copies.
+  if (c.filter.inputs * c.filter.outputs == 1 && kernels().is_depthwise(c.filter) &&
+      height.stride * width.stride > 1 && std::max(height.kernel, width.kernel) <= 8)
+    return depthwise_input_gradient(gradient, weight, c);
   policy.out_dtype = policy.dtype;
   policy.prepack = false;
   const at::Tensor turned = turned_weight(weight, c.filter.groups);
@@ -188,14 +210,27 @@ at::Tensor winograd_weight_gradient(const at::Tensor& gradient, cpu::Convolution
   return pieces == 1 ? out.squeeze(0) : out.sum(0);
 }
 
+at::Tensor grouped_weight_gradient(const at::Tensor& gradient, const cpu::Convolution& c) {
+  INTEL_EXT_RECORD("grouped_weight_gradient");
+  const cpu::Filter& f = c.filter;
+  const int64_t pieces = kernels().grouped_gradient_pieces(c, threads());
+  const at::Tensor out =
+      empty_result({pieces, f.groups * f.outputs, f.taps * f.inputs}, at::kFloat);
+  kernels().grouped_weight_gradient(
+      {c, gradient.const_data_ptr(), pieces, out.mutable_data_ptr<float>()}, threads());
+  return pieces == 1 ? out.squeeze(0) : out.sum(0);
+}
+
 at::Tensor weight_gradient(const at::Tensor& gradient, const at::Tensor& input,
                            const cpu::Convolution& c) {
   const cpu::Filter& f = c.filter;
-  at::Tensor sums = winograd_weight_gradient(gradient, c);
+  at::Tensor sums =
+      f.groups > 1 ? grouped_weight_gradient(gradient, c) : winograd_weight_gradient(gradient, c);
   if (!sums.defined())
     sums =
         times_input(gradient, input, f.outputs, f.taps * f.inputs, is_pointwise(c) ? nullptr : &c);
-  return sums.view({f.outputs, c.height.kernel, c.width.kernel, f.inputs}).permute({0, 3, 1, 2});
+  return sums.view({f.groups * f.outputs, c.height.kernel, c.width.kernel, f.inputs})
+      .permute({0, 3, 1, 2});
 }
 
 LayerGradients stock_gradients(const LayerBackward& b, const ConvolutionShape& s, bool transposed,
@@ -227,6 +262,57 @@ LayerGradients stock_gradients(const LayerBackward& b, const ConvolutionShape& s
   return {for_input ? input_gradient : at::Tensor(), for_weight ? weight_gradient : at::Tensor()};
 }
 
+// Of the input as rows.
+LayerGradients our_linear_gradients(const LayerBackward& b) {
+  const int64_t outputs = b.weight_sizes[0], inputs = b.weight_sizes[1];
+  LayerGradients results;
+  if (b.weight.defined()) results.input = times_weight(b.gradient, b.weight);
+  if (b.input.defined()) {
+    const at::Tensor input = b.input.contiguous();
+    results.weight = b.column_major_weight ? times_input(input, b.gradient, inputs, outputs).t()
+                                           : times_input(b.gradient, input, outputs, inputs);
+  }
+  return results;
+}
+
+// The rows of a dense matrix that are not all zeros.
+template <class Word>
+std::vector<int64_t> filled_rows(const at::Tensor& rows) {
+  std::vector<int64_t> found;
+  const Word* row = static_cast<const Word*>(rows.const_data_ptr());
+  for (int64_t i = 0, length = rows.size(1); i < rows.size(0); ++i, row += length) {
+    Word bits = 0;
+    for (int64_t j = 0; j < length && !Word(bits << 1); j += 64)
+      bits = std::reduce(row + j, row + std::min(j + 64, length), bits, std::bit_or<Word>());
+    if (Word(bits << 1)) found.push_back(i);  // the sign does not count
+  }
+  return found;
+}
+
+// Padding, and any other token that the loss does not read, has a gradient of exactly zero. Stock
+// multiplies it all the same, so an operand that is not finite is left to the whole product.
+std::optional<LayerGradients> without_idle_rows(LayerBackward b) {
+  const int64_t outputs = b.weight_sizes[0], inputs = b.weight_sizes[1],
+                count = b.gradient.numel() / outputs;
+  if (count < 32 || std::min(outputs, inputs) < 128) return {};
+  const at::Tensor rows = b.gradient.view({count, outputs});
+  const std::vector<int64_t> filled =
+      rows.element_size() == 4 ? filled_rows<uint32_t>(rows) : filled_rows<uint16_t>(rows);
+  const auto is_finite = [](const at::Tensor& t) {
+    return !t.defined() || std::isfinite(t.sum(at::kFloat).item<float>());
+  };
+  if (filled.empty() || std::ssize(filled) > count * 7 / 8 || !is_finite(b.input)) return {};
+  INTEL_EXT_RECORD("without_idle_rows");
+  const at::Tensor index = at::tensor(filled);
+  b.gradient = rows.index_select(0, index);
+  if (b.input.defined()) b.input = b.input.reshape({count, inputs}).index_select(0, index);
+  LayerGradients results = our_linear_gradients(b);
+  if (!results.input.defined()) return results;
+  if (!is_finite(results.input[0])) return {};
+  results.input = rows.new_zeros({count, inputs}).index_copy_(0, index, results.input);
+  return results;
+}
+
 }  // namespace
 
 LayerGradients linear_gradients(const LayerBackward& b) {
@@ -234,12 +320,9 @@ LayerGradients linear_gradients(const LayerBackward& b) {
   const at::ScalarType compute = b.gradient.scalar_type();
   LayerGradients results;
   if (b.on_kernels) {
-    if (b.weight.defined()) results.input = times_weight(b.gradient, b.weight).view(b.input_sizes);
-    if (b.input.defined()) {
-      const at::Tensor input = b.input.contiguous();
-      results.weight = b.column_major_weight ? times_input(input, b.gradient, inputs, outputs).t()
-                                             : times_input(b.gradient, input, outputs, inputs);
-    }
+    const std::optional<LayerGradients> spared = without_idle_rows(b);
+    results = spared ? *spared : our_linear_gradients(b);
+    if (b.weight.defined()) results.input = results.input.view(b.input_sizes);
     return results;
   }
   const at::Tensor rows = for_stock(b.gradient, compute).reshape({-1, outputs});
@@ -254,19 +337,9 @@ LayerGradients linear_gradients(const LayerBackward& b) {
 LayerGradients convolution_gradients(const LayerBackward& b, const ConvolutionShape& s,
                                      bool transposed, int64_t groups) {
   const bool for_input = b.weight.defined(), for_weight = b.input.defined();
+  if (!b.on_kernels) return stock_gradients(b, s, transposed, groups, for_input, for_weight);
   bool phases_fit = true;
   for (int64_t i = 0; i < s.axes; ++i) phases_fit &= s.stride[i] == 1 || s.dilation[i] == 1;
-  const bool our_input = for_input && b.on_kernels && phases_fit;
-  const bool our_weight = for_weight && b.on_kernels && groups == 1;
-  LayerGradients results;
-  if (our_input != for_input || our_weight != for_weight) {
-    results =
-        stock_gradients(b, s, transposed, groups, our_input != for_input, our_weight != for_weight);
-  }
-  if (!our_input && !our_weight) return results;
-
-  const auto as_image = [&](const at::Tensor& t) { return s.axes == 1 ? t.unsqueeze(2) : t; };
-  const auto as_given = [&](const at::Tensor& t) { return s.axes == 1 ? t.squeeze(2) : t; };
   const auto axis = [&](int64_t i) -> cpu::Axis {
     if (i < 0) return {};
     return {b.input_sizes[i + 2], b.gradient.size(i + 2), b.weight_sizes[i + 2],
@@ -277,6 +350,17 @@ LayerGradients convolution_gradients(const LayerBackward& b, const ConvolutionSh
                         axis(s.axes - 1), {},    nullptr};
   c.filter = {groups, b.weight_sizes[1], b.weight_sizes[0] / groups,
               c.height.kernel * c.width.kernel, dtype};
+  const bool our_input = for_input && phases_fit;
+  const bool our_weight =
+      for_weight && (groups == 1 || kernels().grouped_gradient_pieces(c, threads()) > 0);
+  LayerGradients results;
+  if (our_input != for_input || our_weight != for_weight) {
+    results =
+        stock_gradients(b, s, transposed, groups, our_input != for_input, our_weight != for_weight);
+  }
+
+  const auto as_image = [&](const at::Tensor& t) { return s.axes == 1 ? t.unsqueeze(2) : t; };
+  const auto as_given = [&](const at::Tensor& t) { return s.axes == 1 ? t.squeeze(2) : t; };
   if (our_input) {
     results.input = as_given(input_gradient(as_image(b.gradient), as_image(b.weight), c, b.policy));
   }

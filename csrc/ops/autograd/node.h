@@ -57,6 +57,14 @@ inline bool is_first_order(const at::Tensor& gradient) {
   return !at::GradMode::is_enabled() && is_plain(gradient);
 }
 
+// Whether a node may write over the gradient that it was given, which is half again as fast as
+// filling new memory. It must be asked before the node makes another reference.
+inline bool is_spare(const at::Tensor& gradient) {
+  return gradient.use_count() == 1 && gradient.storage().use_count() == 1 &&
+         gradient.storage().resizable() && !gradient.is_view() && !gradient.requires_grad() &&
+         gradient.is_non_overlapping_and_dense();
+}
+
 // Fills in the gradients that are wanted, of `arguments`, by running `twin(arguments)` again.
 template <class Twin>
 void differentiate_again(AutogradContext* context, const NodeState& state, variable_list arguments,
@@ -76,6 +84,11 @@ void differentiate_again(AutogradContext* context, const NodeState& state, varia
   const variable_list found =
       torch::autograd::grad({twin(arguments)}, points, {gradient}, {}, create_graph);
   for (size_t i = 0; i < found.size(); ++i) results[wanted[i]] = found[i];
+}
+
+// A hook may hand a saved tensor back in another layout or dtype.
+inline at::Tensor as_saved(const at::Tensor& saved, at::ScalarType dtype) {
+  return saved.to(dtype).contiguous();
 }
 
 inline OptionalTensor present(const OptionalTensor& tensor) {

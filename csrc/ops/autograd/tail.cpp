@@ -48,6 +48,8 @@ variable_list kernel_gradients(AutogradContext* context, const TailState& s,
   const auto pointer = [](const at::Tensor& t) {
     return t.defined() ? t.const_data_ptr() : nullptr;
   };
+  const bool was_spare =
+      is_spare(given_gradient) && (!wants(kAfter) || saved[kSavedFactor].defined());
   const at::Tensor gradient = dense(given_gradient), input = dense(saved[kSavedInput]),
                    result = dense(saved[kSavedResult]), factor = dense(saved[kSavedFactor]);
   const int64_t channels = gradient.size(s.channel_axis);
@@ -64,17 +66,23 @@ variable_list kernel_gradients(AutogradContext* context, const TailState& s,
   pass.mean = s.mean.data();
 
   variable_list results(kArguments);
+  bool may_overwrite = was_spare || !gradient.is_same(given_gradient);
   const auto written = [&](at::Tensor& to) {
-    return (to = empty_like(gradient)).mutable_data_ptr();
+    return (to = may_overwrite ? gradient : empty_like(gradient)).mutable_data_ptr();
   };
   if (wants(kAfter) && factor.defined()) {
-    pass.factor_gradient = written(results[kAfter]);
+    pass.factor_gradient = (results[kAfter] = empty_like(gradient)).mutable_data_ptr();
   } else if (wants(kAfter)) {
     results[kAfter] = given_gradient;
   }
-  // The gradient of the activation's input is written out where something takes it as it is.
+  // The gradient of the activation's input is written out where something takes it as it is, or
+  // where that spares the second pass an exponential.
   at::Tensor inner = activates ? at::Tensor() : gradient;
-  if (activates && (wants(kBefore) || !s.has_norm)) pass.out = written(inner);
+  const bool saves_work = may_overwrite && s.batch_statistics &&
+                          gradient.scalar_type() == at::kFloat &&
+                          s.activation->kernel != cpu::Activation::clamp;
+  if (activates && (wants(kBefore) || !s.has_norm || saves_work)) pass.out = written(inner);
+  may_overwrite &= !wants(kBefore);
   if (s.has_norm && !s.batch_statistics && wants(kInput) && !pass.out) {
     pass.terms[0] = s.scale.data();
     pass.out = written(results[kInput]);

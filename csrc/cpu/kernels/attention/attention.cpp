@@ -4,6 +4,7 @@
 // out as [key][query], the softmax runs down them with no sum across lanes, and they are then the
 // panel for the product with the values as they lie.
 
+#include "cpu/kernels/attention/dropout.h"
 #include "cpu/kernels/drivers.h"
 #include "cpu/kernels/isa/activations.h"
 #include "cpu/kernels/isa/copy.h"
@@ -138,22 +139,21 @@ class Worker {
     // A query that has seen no key yet gives each a weight of zero.
     const Vec base = peak == -kInfinity ? Vec{} : peak;
     Vec total = {};
-    const auto weight = [&](int64_t i) __attribute__((always_inline)) {
-      return exp_or_zero(load(scores + i * width) - base);
+    const bool drops = a_.kept;
+    KeptWeights kept(a_, image_ * a_.heads + head_, query, keys.first);
+    const auto weight = [&](int64_t i, Dtype precision) INTEL_EXT_ALWAYS {
+      const Vec w = round_to(exp_or_zero(load(scores + i * width) - base), precision);
+      total += w;
+      return drops ? (Vec)((Ints)w & kept.next()) : w;
     };
     if (uses_pairs(dtype_)) {
       for (int64_t i = 0; i < keys.count; i += 2) {
-        const Vec low = round_to(weight(i), Dtype::bf16);
-        const Vec high = i + 1 < keys.count ? round_to(weight(i + 1), Dtype::bf16) : Vec{};
-        total += low + high;
+        const Vec low = weight(i, Dtype::bf16);
+        const Vec high = i + 1 < keys.count ? weight(i + 1, Dtype::bf16) : Vec{};
         store(scores + i / 2 * width, pair_up(low, high));
       }
     } else {
-      for (int64_t i = 0; i < keys.count; ++i) {
-        const Vec w = weight(i);
-        total += w;
-        store(scores + i * width, w);
-      }
+      for (int64_t i = 0; i < keys.count; ++i) store(scores + i * width, weight(i, Dtype::f32));
     }
 
     const Vec shrink = exp_or_zero(before - base);
@@ -168,11 +168,12 @@ class Worker {
     const Ints blind = total_[j / kLanes] == 0.f;
     const Vec total = blind ? splat(1) : total_[j / kLanes];
     const Vec peak = blind ? Vec{} : peak_[j / kLanes];
-    const Vec inverse = 1.f / total;
+    const Vec inverse = a_.kept_factor / total;
     const int64_t queries = min(kLanes, count_ - j);
     const int64_t first = (image_ * a_.queries + first_query_ + j) * a_.heads + head_;
     for (int64_t i = 0; a_.log_sums && i < queries; ++i) {
-      a_.log_sums[first + i * a_.heads] = peak[i] + __builtin_logf(total[i]);
+      if (a_.peaks) a_.peaks[first + i * a_.heads] = peak[i];
+      a_.log_sums[first + i * a_.heads] = (a_.peaks ? 0 : peak[i]) + __builtin_logf(total[i]);
     }
     for (int64_t feature = 0; feature < a_.features; feature += kLanes) {
       const int64_t count = a_.features - feature;

@@ -28,7 +28,7 @@ INTEL_EXT_INLINE Vec scores_of(const char* query, const char* keys, int64_t stri
   Vec sums[kLanes];
   INTEL_EXT_UNROLL
   for (int i = 0; i < kLanes; ++i) sums[i] = Vec{};
-  const auto vector = [&](int64_t j, int64_t lanes) __attribute__((always_inline)) {
+  const auto vector = [&](int64_t j, int64_t lanes) INTEL_EXT_ALWAYS {
     const Vec q = load(element(query, kDtype, j), kDtype, lanes);
     INTEL_EXT_UNROLL
     for (int i = 0; i < kLanes; ++i)
@@ -78,7 +78,7 @@ bool attend(const Attention& a, int64_t task, float* scores) {
   const char* mask = a.mask.data ? token(a.mask, image, head, index) : nullptr;
 
   Vec peaks = splat(-kInfinity);
-  const auto score = [&](int64_t i, int64_t count) __attribute__((always_inline)) {
+  const auto score = [&](int64_t i, int64_t count) INTEL_EXT_ALWAYS {
     Vec x = a.scale * scores_of<kDtype>(query, token(a.key, image, key_head, i), a.key.token_stride,
                                         count, a.features);
     if (mask) x += load(element(mask, a.mask.dtype, i), a.mask.dtype, count);
@@ -92,7 +92,7 @@ bool attend(const Attention& a, int64_t task, float* scores) {
 
   float peak = peaks[0];
   for (int lane = 1; lane < kLanes; ++lane) peak = peaks[lane] > peak ? peaks[lane] : peak;
-  const float total = sum_of(seen, [&](int64_t j, int64_t) __attribute__((always_inline)) {
+  const float total = sum_of(seen, [&](int64_t j, int64_t) INTEL_EXT_ALWAYS {
     const Vec weight = exp_or_zero(load(scores + j) - peak);
     store(scores + j, weight);
     return weight;
@@ -102,7 +102,7 @@ bool attend(const Attention& a, int64_t task, float* scores) {
   const char* values = token(a.value, image, key_head, 0);
   char* out = const_cast<char*>(token(a.out, image, head, index));
   Vec broken = {};
-  const auto weigh = [&]<int kVectors>(int64_t j, int64_t lanes) __attribute__((always_inline)) {
+  const auto weigh = [&]<int kVectors>(int64_t j, int64_t lanes) INTEL_EXT_ALWAYS {
     broken += weigh_values<kDtype, kVectors>(scores, seen, element(values, kDtype, j),
                                              a.value.token_stride, 1 / total,
                                              element(out, kDtype, j), lanes);

@@ -67,7 +67,7 @@ void copy_windows(const IntegerConvolution& shared, Span pixels, int64_t group, 
   const int64_t input_bytes = (c.batch - 1) * c.batch_stride +
                               (down.input - 1) * down.input_stride +
                               (across.input - 1) * across.input_stride + c.weight.groups * channels;
-  const auto copy = [&](uint8_t* to, int64_t from, int64_t bytes) __attribute__((always_inline)) {
+  const auto copy = [&](uint8_t* to, int64_t from, int64_t bytes) INTEL_EXT_ALWAYS {
     if (from + bytes + kCopyBytes <= input_bytes) return copy_roughly(to, c.input + from, bytes);
     __builtin_memcpy(to, c.input + from, bytes);
   };

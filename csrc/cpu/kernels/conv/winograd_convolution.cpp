@@ -37,8 +37,8 @@ void transform_filters(const PackedVector<kDtype> weights, Span inputs, int64_t 
                        int64_t plane) {
   for (int64_t i = inputs.first; i < inputs.first + inputs.count; ++i) {
     for (int64_t j = 0; j < width; j += kLanes, to += kLanes) {
-      transform_taps<kPair>(
-          [&](int tap) __attribute__((always_inline)) { return weights(tap, i, j); }, to, plane);
+      transform_taps<kPair>([&](int tap) INTEL_EXT_ALWAYS { return weights(tap, i, j); }, to,
+                            plane);
     }
   }
 }

@@ -10,7 +10,7 @@ void convert_rows_as(MutableRows to, Rows from, int64_t rows, int64_t columns) {
   for (int64_t i = 0; i < rows; ++i) {
     const char* source = element(from.data, kFrom, i * from.stride);
     char* target = element(to.data, kTo, i * to.stride);
-    const auto vector = [&](int64_t j, int64_t count) __attribute__((always_inline)) {
+    const auto vector = [&](int64_t j, int64_t count) INTEL_EXT_ALWAYS {
       if constexpr (kTo == kFrom && kTo != Dtype::f32 && kRounding == Dtype::f32) {
         write(element(target, kTo, j), read<Halves>(element(source, kFrom, j), count), count);
       } else {

@@ -22,6 +22,8 @@
 #endif
 
 #define INTEL_EXT_INLINE inline __attribute__((always_inline))
+// The same for a lambda.
+#define INTEL_EXT_ALWAYS __attribute__((always_inline))
 // A loop over a register tile that stays rolled keeps the whole tile in memory.
 #define INTEL_EXT_UNROLL _Pragma("GCC unroll 32")
 
@@ -181,18 +183,19 @@ INTEL_EXT_INLINE Halves to_f16(Vec x) {
 #endif
 }
 
-// Of a comparison's result.
-INTEL_EXT_INLINE bool any_lane(Ints holds) {
+// Of a comparison's result: a bit for each lane.
+INTEL_EXT_INLINE uint32_t lane_bits(Ints holds) {
 #if INTEL_EXT_AVX512
-  return _mm512_movepi32_mask((__m512i)holds) != 0;
+  return _mm512_movepi32_mask((__m512i)holds);
 #elif INTEL_EXT_AVX2
-  return _mm256_movemask_ps((__m256)holds) != 0;
+  return _mm256_movemask_ps((__m256)holds);
 #else
-  int32_t any = 0;
-  for (int i = 0; i < kLanes; ++i) any |= holds[i];
-  return any != 0;
+  uint32_t bits = 0;
+  for (int i = 0; i < kLanes; ++i) bits |= holds[i] & (1 << i);
+  return bits;
 #endif
 }
+INTEL_EXT_INLINE bool any_lane(Ints holds) { return lane_bits(holds) != 0; }
 
 // x[index[i]] in each lane i.
 INTEL_EXT_INLINE Vec pick_lanes(Vec x, Ints index) {

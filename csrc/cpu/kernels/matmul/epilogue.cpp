@@ -15,10 +15,10 @@ void finish(const Epilogue& shared, const float* sums, int64_t stride, const Reg
   const Region region = area;
   const Vec alpha = splat(e.alpha);
   const Vec beta = splat(e.beta);
-  const auto rows = [&]<int kRows>(int64_t first) __attribute__((always_inline)) {
+  const auto rows = [&]<int kRows>(int64_t first) INTEL_EXT_ALWAYS {
     const int64_t row = region.row + first;
     char* out = element(e.out.data, kOut, row * e.out.stride + region.column);
-    const auto vector = [&](int64_t j, int64_t count) __attribute__((always_inline)) {
+    const auto vector = [&](int64_t j, int64_t count) INTEL_EXT_ALWAYS {
       const int64_t column = region.column + j;
       Vec ys[kRows][1];
       const Vec scale = load(e.scale + column), shift = load(e.shift + column);
@@ -75,6 +75,11 @@ void epilogue(const Rows& sums, int64_t rows, int64_t columns, const Epilogue& e
       const int64_t row = task / across * height;
       const int64_t column = task % across * width;
       const Region region = {row, column, min(height, rows - row), min(width, columns - column)};
+      if (sums.dtype == Dtype::f32 && region.columns % kLanes == 0) {
+        finish(epilogue, reinterpret_cast<const float*>(element(sums, row, column)), sums.stride,
+               region);
+        continue;
+      }
       convert_rows({block, Dtype::f32, width},
                    {element(sums, row, column), sums.dtype, sums.stride}, region.rows,
                    region.columns, Dtype::f32);

@@ -42,7 +42,7 @@ INTEL_EXT_INLINE QuickFinish quick_finish(const Epilogue& e, const Region& r) {
 // Starts the region's output and residuals on their way into the cache, so that they arrive while
 // its sums are made.
 INTEL_EXT_INLINE void prefetch_region(const Epilogue& e, const Region& r) {
-  const auto prefetch = [&](const Rows& rows) __attribute__((always_inline)) {
+  const auto prefetch = [&](const Rows& rows) INTEL_EXT_ALWAYS {
     if (!rows.data) return;
     const char* row = element(rows, r.row, r.column);
     const int64_t bytes = r.columns * size_of(rows.dtype);

@@ -35,7 +35,7 @@ void dot(const Dots& shared) {
   INTEL_EXT_UNROLL
   for (int i = 0; i < kRows * kOutputsAtOnce; ++i)
     sums[i / kOutputsAtOnce][i % kOutputsAtOnce] = Vec{};
-  const auto vector = [&](int64_t k, int64_t count) __attribute__((always_inline)) {
+  const auto vector = [&](int64_t k, int64_t count) INTEL_EXT_ALWAYS {
     Vec w[kOutputsAtOnce];
     INTEL_EXT_UNROLL
     for (int j = 0; j < kOutputsAtOnce; ++j) {

@@ -47,7 +47,7 @@ void finish_quickly(const IntegerConvolution& c, const Epilogue& e, const Region
   const int64_t before_size = kResidual == Residual::floats ? sizeof(float) : 1;
   const int64_t before_stride = e.before.stride * before_size;
 
-  const auto column = [&](int64_t j, int64_t count) __attribute__((always_inline)) {
+  const auto column = [&](int64_t j, int64_t count) INTEL_EXT_ALWAYS {
     const Vec scale =
         load(columns.scales + j) * load(e.scale + r.column + j) * (c.grid->scale * inverse);
     const Vec shift = load(e.shift + r.column + j) * inverse + zero - factor * before.zero;
@@ -73,7 +73,7 @@ void finish_quickly(const IntegerConvolution& c, const Epilogue& e, const Region
 // Anything else passes through floats, and the float layers' epilogue.
 void finish_as_floats(const IntegerConvolution& c, const Epilogue& whole, const Region r,
                       int32_t* sums, float* spare) {
-  const auto each = [&](const auto& body) __attribute__((always_inline)) {
+  const auto each = [&](const auto& body) INTEL_EXT_ALWAYS {
     for (int64_t i = 0; i < r.rows; ++i) {
       for (int64_t j = 0; j < r.columns; j += kLanes) body(i, j, i * kIntegerStrip + j);
     }

@@ -18,7 +18,7 @@ constexpr int most_rows(Form form) { return kLanes == 4 ? 2 : form == Form::quad
 template <Form kForm, int kRows, int kVectors>
 INTEL_EXT_INLINE void step(Ints (&sums)[kRows][kVectors], const uint8_t* rows, int64_t row_bytes,
                            const int8_t* panel, int64_t panel_stride) {
-  const auto weights = [&](Ints(&to)[kVectors], int quad) __attribute__((always_inline)) {
+  const auto weights = [&](Ints(&to)[kVectors], int quad) INTEL_EXT_ALWAYS {
     INTEL_EXT_UNROLL
     for (int j = 0; j < kVectors; ++j) {
       to[j] = pinned(load_ints(panel + j / kPanelVectors * panel_stride + quad * kQuadBytes +

@@ -6,7 +6,7 @@ namespace {
 // Step `step` of the lines from `first` on, where lines are adjacent.
 template <Dtype kDtype>
 INTEL_EXT_INLINE Vec step_across(const Lines& l, int64_t first, int64_t step) {
-  const auto get = [&](int64_t at) __attribute__((always_inline)) {
+  const auto get = [&](int64_t at) INTEL_EXT_ALWAYS {
     return load(element(l.data, kDtype, at * l.element_stride + first), kDtype, l.count - first);
   };
   if constexpr (!uses_pairs(kDtype)) return get(step);

@@ -62,7 +62,7 @@ void pack_transposed(const Filter& f, const Rows& weight, void* packed, const Th
           for (int64_t step = first; step < end; ++step) {
             for (int64_t j = column; j < column + width;
                  j += kLanes, to += kLanes * panels.lane_bytes) {
-              const auto get = [&](int64_t row) __attribute__((always_inline)) {
+              const auto get = [&](int64_t row) INTEL_EXT_ALWAYS {
                 const char* from = element(weight.data, dtype, row * weight.stride + j);
                 return round_to(load(from, dtype, f.outputs - j), rounding);
               };

@@ -23,7 +23,7 @@ struct QuickFinish {
 
 template <int kRows, int kVectors>
 INTEL_EXT_INLINE void prefetch_tile(const QuickFinish& f, int64_t row) {
-  const auto prefetch = [&](const char* base, int64_t stride) __attribute__((always_inline)) {
+  const auto prefetch = [&](const char* base, int64_t stride) INTEL_EXT_ALWAYS {
     INTEL_EXT_UNROLL
     for (int i = 0; i < kRows; ++i) {
       const char* start = element(base, f.dtype, (row + i) * stride);
@@ -46,7 +46,7 @@ INTEL_EXT_INLINE void for_each_sum(Vec (&sums)[kRows][kVectors], const Body& bod
 
 #define INTEL_EXT_EACH_SUM(sums, ...)                                              \
   for_each_sum(sums, [&](Vec& sum, [[maybe_unused]] int i, [[maybe_unused]] int j) \
-                         __attribute__((always_inline)) { __VA_ARGS__; })
+                         INTEL_EXT_ALWAYS { __VA_ARGS__; })
 
 // For the tile whose first sum is at this row and column of the region.
 template <int kRows, int kVectors>
@@ -59,11 +59,11 @@ INTEL_EXT_INLINE void finish_in_registers(const QuickFinish& f, int64_t row, int
     INTEL_EXT_UNROLL
     for (int i = 0; i < kRows; ++i) sums[i][j] = sums[i][j] * scale + shift;
   }
-  const auto with_f32_or_bf16 = [&](const auto& body) __attribute__((always_inline)) {
+  const auto with_f32_or_bf16 = [&](const auto& body) INTEL_EXT_ALWAYS {
     f.dtype == Dtype::f32 ? body(DtypeConstant<Dtype::f32>()) : body(DtypeConstant<Dtype::bf16>());
   };
   if (f.residual) {
-    with_f32_or_bf16([&](auto dtype) __attribute__((always_inline)) {
+    with_f32_or_bf16([&](auto dtype) INTEL_EXT_ALWAYS {
       const int64_t stride = f.residual_stride;
       const char* from = element(f.residual, dtype, row * stride + column);
       INTEL_EXT_EACH_SUM(sums, sum += load(element(from, dtype, i * stride + j), dtype));
@@ -78,7 +78,7 @@ INTEL_EXT_INLINE void finish_in_registers(const QuickFinish& f, int64_t row, int
   } else if (f.activation == Activation::hardswish) {
     INTEL_EXT_EACH_SUM(sums, sum *= hard_gate(sum));
   }
-  with_f32_or_bf16([&](auto dtype) __attribute__((always_inline)) {
+  with_f32_or_bf16([&](auto dtype) INTEL_EXT_ALWAYS {
     const int64_t stride = f.out_stride;
     char* to = element(f.out, dtype, row * stride + column);
     INTEL_EXT_EACH_SUM(sums, store(element(to, dtype, i * stride + j), sum, dtype));

@@ -9,9 +9,9 @@ template <Dtype kDtype, bool kBalanced>
 bool scale_rows_as(const Rows from, int64_t rows, int64_t length, const float* balance,
                    const ScaledRows to) {
   // Calls `body(position, low, high)` for each two vectors of a row.
-  const auto walk = [&](int64_t row, const auto& body) __attribute__((always_inline)) {
+  const auto walk = [&](int64_t row, const auto& body) INTEL_EXT_ALWAYS {
     const char* start = element(from.data, kDtype, row * from.stride);
-    const auto get = [&](int64_t k, int64_t count) __attribute__((always_inline)) {
+    const auto get = [&](int64_t k, int64_t count) INTEL_EXT_ALWAYS {
       const Vec x = load(element(start, kDtype, k), kDtype, count);
       return kBalanced ? x * load(balance + k, Dtype::f32, count) : x;
     };
@@ -30,7 +30,7 @@ bool scale_rows_as(const Rows from, int64_t rows, int64_t length, const float* b
     for (int64_t i = 0; i < kLanes; ++i) {
       Vec even = {}, odd = {};
       if (i < count) {
-        walk(first + i, [&](int64_t, Vec low, Vec high) __attribute__((always_inline)) {
+        walk(first + i, [&](int64_t, Vec low, Vec high) INTEL_EXT_ALWAYS {
           even += low * low;
           odd += high * high;
         });
@@ -51,7 +51,7 @@ bool scale_rows_as(const Rows from, int64_t rows, int64_t length, const float* b
       to.scales[row * to.scale_stride] = scales[i];
       const Vec factor = splat(factors[i]);
       char* out = to.data + row * to.row_bytes;
-      walk(row, [&](int64_t k, Vec low, Vec high) __attribute__((always_inline)) {
+      walk(row, [&](int64_t k, Vec low, Vec high) INTEL_EXT_ALWAYS {
         store(out + 2 * k, (Vec)to_shorts(to_nearest(low * factor), to_nearest(high * factor)));
       });
     }
@@ -75,21 +75,21 @@ bool scale_rows(const Rows& from, int64_t rows, int64_t length, const float* bal
 Ints scale_lanes(const float* from, int64_t from_stride, int64_t length, float* to,
                  int64_t to_stride) {
   // Calls `body(step, low, high)` for each pair of elements.
-  const auto walk = [&](const auto& body) __attribute__((always_inline)) {
+  const auto walk = [&](const auto& body) INTEL_EXT_ALWAYS {
     const float* at = from;
     for (int64_t step = 0; step < length / 2; ++step, at += 2 * from_stride)
       body(step, load(at), load(at + from_stride));
     if (length % 2) body(length / 2, load(at), Vec{});
   };
   Ints largest = {};  // as bits, so that NaN wins
-  walk([&](int64_t, Vec low, Vec high) __attribute__((always_inline)) {
+  walk([&](int64_t, Vec low, Vec high) INTEL_EXT_ALWAYS {
     const Ints a = (Ints)absolute(low), b = (Ints)absolute(high), larger = a > b ? a : b;
     largest = larger > largest ? larger : largest;
   });
   // Relative to it, no square overflows and none that matters underflows.
   const Vec peak = at_least((Vec)largest, splat(0x1p-100f)), unit = 1.f / peak;
   Vec squares = {}, bulk = {};  // the second of those under an eighth of it
-  walk([&](int64_t, Vec low, Vec high) __attribute__((always_inline)) {
+  walk([&](int64_t, Vec low, Vec high) INTEL_EXT_ALWAYS {
     const Vec a = (low * unit) * (low * unit), b = (high * unit) * (high * unit);
     squares += a + b;
     bulk += (a < 1.f / 64 ? a : Vec{}) + (b < 1.f / 64 ? b : Vec{});
@@ -99,7 +99,7 @@ Ints scale_lanes(const float* from, int64_t from_stride, int64_t length, float* 
   store(to, largest == 0 ? Vec{} : scale);
 
   Ints lost = {};
-  walk([&](int64_t step, Vec low, Vec high) __attribute__((always_inline)) {
+  walk([&](int64_t step, Vec low, Vec high) INTEL_EXT_ALWAYS {
     const Ints a = to_nearest(low * factor), b = to_nearest(high * factor);
     lost |= (a == 0 && low != 0.f) | (b == 0 && high != 0.f);
     store(to + (step + 1) * to_stride, (Vec)(((Bits)a & 0xffff) | (Bits)b << 16));

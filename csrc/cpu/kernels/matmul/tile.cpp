@@ -18,12 +18,12 @@ constexpr Arithmetic compiled(Arithmetic wanted) {
 template <int kRows, int kVectors, Arithmetic kKind, class Sum>
 INTEL_EXT_INLINE void step(Sum (&sums)[kRows][kVectors], const char* (&rows)[kRows], int64_t at,
                            const char* panel) {
-  const auto broadcast = [&](int i) __attribute__((always_inline)) {
+  const auto broadcast = [&](int i) INTEL_EXT_ALWAYS {
     float scalar;
     __builtin_memcpy(&scalar, rows[i] + at, sizeof scalar);
     return splat(scalar);
   };
-  const auto add = [](Sum& sum, Vec a, Vec b) __attribute__((always_inline)) {
+  const auto add = [](Sum& sum, Vec a, Vec b) INTEL_EXT_ALWAYS {
     if constexpr (kKind >= kShorts) {
       sum = add_short_products<kKind == kVnni>(sum, (Ints)a, (Ints)b);
     } else {
@@ -83,7 +83,7 @@ void multiply_tiles(const Tiles& t, Span span, Prefetch& prefetch) {
       }
     }
 
-    const auto add_steps = [&](auto& totals, const char* panel) __attribute__((always_inline)) {
+    const auto add_steps = [&](auto& totals, const char* panel) INTEL_EXT_ALWAYS {
       const Run* run = t.runs;
       do {
         int64_t at = run->offset;

@@ -23,7 +23,7 @@ INTEL_EXT_INLINE Words twisted(Words own, Words next, Words far) {
 
 // A word depends on none of the 226 before it, so a vector of them can be made at once.
 void renew(uint32_t* w) {
-  const auto stretch = [&](int i, int end, int far) __attribute__((always_inline)) {
+  const auto stretch = [&](int i, int end, int far) INTEL_EXT_ALWAYS {
     for (; i + kLanes <= end; i += kLanes) {
       store(w + i, (Vec)twisted(words_at(w + i), words_at(w + i + 1), words_at(w + i + far)));
     }
@@ -46,7 +46,7 @@ INTEL_EXT_INLINE Bits tempered(Bits y) {
 
 }  // namespace
 
-void bernoulli(Twister& twister, double probability, const MutableRows& out, int64_t count) {
+void bernoulli(Twister& twister, double probability, uint8_t* bits, int64_t count) {
   // The least whole number that is not below probability * 2^53.
   const double scaled = probability * 0x1p53;
   const uint64_t bound = uint64_t(scaled) + (double(uint64_t(scaled)) < scaled);
@@ -66,12 +66,20 @@ void bernoulli(Twister& twister, double probability, const MutableRows& out, int
       have += taken;
       twister.next += taken;
     }
-    for (int64_t i = 0; i < draws; i += kLanes) {
-      const Bits a = words_at(drawn + 2 * i), b = words_at(drawn + 2 * i + kLanes);
-      const Ints high = (Ints)(tempered(INTEL_EXT_SHUFFLE(a, b, INTEL_EXT_EVEN)) & 0x1fffff);
-      const Bits low = tempered(INTEL_EXT_SHUFFLE(a, b, INTEL_EXT_ODD));
-      const Ints succeeds = (high < high_bound) | ((high == high_bound) & (low < low_bound));
-      store(element(out, 0, first + i), (Vec)(succeeds & (Ints)splat(1)), out.dtype, draws - i);
+    for (int64_t start = 0; start < draws; start += 64, bits += 8) {
+      uint64_t word = 0;
+      INTEL_EXT_UNROLL
+      for (int i = 0; i < 64; i += kLanes) {
+        const uint32_t* from = drawn + 2 * (start + i);
+        const Bits a = words_at(from), b = words_at(from + kLanes);
+        const Ints high = (Ints)(tempered(INTEL_EXT_SHUFFLE(a, b, INTEL_EXT_EVEN)) & 0x1fffff);
+        Ints succeeds = high < high_bound;
+        if (__builtin_expect(any_lane(high == high_bound), 0))
+          succeeds |=
+              (high == high_bound) & (tempered(INTEL_EXT_SHUFFLE(a, b, INTEL_EXT_ODD)) < low_bound);
+        word |= uint64_t(lane_bits(succeeds)) << i;
+      }
+      __builtin_memcpy(bits, &word, sizeof word);
     }
   }
 }

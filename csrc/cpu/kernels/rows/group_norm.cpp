@@ -12,7 +12,7 @@ void normalize_group(const GroupNorm n, int64_t group) {
   const int64_t length = n.channels * n.pixels;
   const char* input = element(n.input, kDtype, group * length);
   char* out = element(n.out, kDtype, group * length);
-  const auto value = [&](int64_t j, int64_t count) __attribute__((always_inline)) {
+  const auto value = [&](int64_t j, int64_t count) INTEL_EXT_ALWAYS {
     return load(element(input, kDtype, j), kDtype, count);
   };
   const RowMoments moments = moments_of(length, value);
@@ -22,7 +22,7 @@ void normalize_group(const GroupNorm n, int64_t group) {
   for (int64_t c = 0; c < n.channels; ++c) {
     const int64_t channel = group % n.groups * n.channels + c, end = (c + 1) * n.pixels;
     const float scale = inverse * n.weight[channel], shift = n.bias[channel];
-    const auto vector = [&](int64_t j, int64_t count) __attribute__((always_inline)) {
+    const auto vector = [&](int64_t j, int64_t count) INTEL_EXT_ALWAYS {
       store(element(out, kDtype, j), (value(j, count) - mean) * scale + shift, kDtype, count);
     };
     int64_t j = c * n.pixels;

@@ -47,6 +47,7 @@ void rms_norm(const RmsNorm& shared, const Addends& addends, const Threads& thre
 
 void rotary(const Rotary& r, const Threads& threads) {
   const int64_t half = r.features / 2;
+  const bool back = r.passes_back;
   const int64_t rows = r.batch * r.tokens * r.heads;
   for_rows(rows, r.features, r.input.dtype, threads, [&](auto dtype, int64_t row) {
     const auto start = [&](const Heads& h) {
@@ -61,8 +62,9 @@ void rotary(const Rotary& r, const Threads& threads) {
         return load(element(from, dtype, at + j), dtype, half - j);
       };
       const Vec x = get(input, 0), y = get(input, half);
-      store(element(out, dtype, j), x * get(cosines, 0) - y * get(sines, 0), dtype, half - j);
-      store(element(out, dtype, half + j), y * get(cosines, half) + x * get(sines, half), dtype,
+      const Vec low = -get(sines, 0), high = get(sines, half);
+      store(element(out, dtype, j), x * get(cosines, 0) + y * (back ? high : low), dtype, half - j);
+      store(element(out, dtype, half + j), y * get(cosines, half) + x * (back ? low : high), dtype,
             half - j);
     }
   });

@@ -10,7 +10,7 @@ namespace {
 template <Dtype kDtype>
 void normalize_row(const LayerNorm n, int64_t row, const float* weight, const float* bias) {
   const char* input = element(n.input, kDtype, row * n.columns);
-  const auto value = [&](int64_t j, int64_t count) __attribute__((always_inline)) {
+  const auto value = [&](int64_t j, int64_t count) INTEL_EXT_ALWAYS {
     return load(element(input, kDtype, j), kDtype, count);
   };
   const RowMoments moments = moments_of(n.columns, value);
@@ -19,7 +19,7 @@ void normalize_row(const LayerNorm n, int64_t row, const float* weight, const fl
   store(element(n.inverse_deviation, n.parameter_dtype, row), splat(inverse), n.parameter_dtype, 1);
 
   char* out = element(n.out, kDtype, row * n.columns);
-  const auto vector = [&](int64_t j, int64_t count) __attribute__((always_inline)) {
+  const auto vector = [&](int64_t j, int64_t count) INTEL_EXT_ALWAYS {
     const Vec y = (value(j, count) - mean) * inverse * load(weight + j) + load(bias + j);
     store(element(out, kDtype, j), y, kDtype, count);
   };

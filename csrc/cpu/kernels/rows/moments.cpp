@@ -22,7 +22,7 @@ INTEL_EXT_INLINE void merge(const Moments& m, int64_t row, int64_t earlier, floa
   float* const squares = sums + m.shape.stride;
   const float share = float(kRows) / (earlier + kRows);
   const float weight = share * earlier;
-  const auto vector = [&](int64_t j, int64_t count) __attribute__((always_inline)) {
+  const auto vector = [&](int64_t j, int64_t count) INTEL_EXT_ALWAYS {
     const Vec pivot = load(element(first, kDtype, j), kDtype, count);
     Vec x[kRows], mean = {}, own = {};
     INTEL_EXT_UNROLL
@@ -49,7 +49,8 @@ void moments(const Moments& m, const Threads& threads) {
   parallel(threads, workers, s.pieces, [&](Tasks& tasks) {
     with_dtype(s.dtype, [&](auto dtype) {
       constexpr Dtype kDtype = decltype(dtype)::kDtype;
-      for (int64_t piece; (piece = tasks.next()) >= 0;) {
+      for (int64_t task; (task = tasks.next()) >= 0;) {
+        const int64_t piece = s.pieces - 1 - task;  // the end was written last, and is in the cache
         float* sums = m.sums + 2 * piece * s.stride;
         __builtin_memset(sums, 0, 2 * s.stride * sizeof(float));
         const int64_t first = s.rows * piece / s.pieces, end = s.rows * (piece + 1) / s.pieces;

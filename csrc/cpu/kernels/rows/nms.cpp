@@ -27,9 +27,8 @@ bool is_suppressed(const Suppression& s, const float* box, int64_t first, int64_
   while (first < end) {
     Ints found = {};
     for (const int64_t stop = min(end, first + kStretch); first < stop; first += kLanes) {
-      const auto kept = [&](int i) __attribute__((always_inline)) {
-        return load(s.workspace + i * stride + first);
-      };
+      const auto kept = [&](int i)
+                            INTEL_EXT_ALWAYS { return load(s.workspace + i * stride + first); };
       // As with std::min and std::max, the first operand comes back if either is NaN.
       const Vec width = at_least(Vec{}, at_most(kept(2), x2) - at_least(kept(0), x1));
       const Vec height = at_least(Vec{}, at_most(kept(3), y2) - at_least(kept(1), y1));

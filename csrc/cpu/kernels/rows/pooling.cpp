@@ -49,8 +49,7 @@ void pool_row(const Pooling p, int64_t row) {
         p.padding_counts ? padded_rows * padded_window(p.width, x) : rows.count * columns.count;
     const float factor = kMaximum ? 1 : 1.f / (p.divisor ? p.divisor : size);
     char* out = element(p.out, kDtype, (row * p.width.output + x) * p.channels);
-    for_channels({0, p.channels}, [&]<int kVectors>(int64_t j,
-                                                    int64_t count) __attribute__((always_inline)) {
+    for_channels({0, p.channels}, [&]<int kVectors>(int64_t j, int64_t count) INTEL_EXT_ALWAYS {
       Vec pooled[kVectors];
       Ints is_nan[kVectors];
       INTEL_EXT_UNROLL
@@ -102,21 +101,20 @@ void mean_of(const Pooling p, int64_t image, Span channels) {
   const int64_t pixels = p.height.input * p.width.input;
   Doubles totals[kMostChannels / kLanes] = {};
   for (int64_t first = 0; first < pixels; first += kPixelsAtOnce) {
-    for_channels(
-        channels, [&]<int kVectors>(int64_t j, int64_t count) __attribute__((always_inline)) {
-          Vec sums[kVectors] = {};
-          int64_t at = (image * pixels + first) * p.channels + j;
-          for (int64_t n = min(kPixelsAtOnce, pixels - first); n > 0; --n, at += p.channels) {
-            INTEL_EXT_UNROLL
-            for (int v = 0; v < kVectors; ++v) {
-              sums[v] += load(element(p.input, kDtype, at + v * kLanes), kDtype, count);
-            }
-          }
-          INTEL_EXT_UNROLL
-          for (int v = 0; v < kVectors; ++v) {
-            totals[(j - channels.first) / kLanes + v] += __builtin_convertvector(sums[v], Doubles);
-          }
-        });
+    for_channels(channels, [&]<int kVectors>(int64_t j, int64_t count) INTEL_EXT_ALWAYS {
+      Vec sums[kVectors] = {};
+      int64_t at = (image * pixels + first) * p.channels + j;
+      for (int64_t n = min(kPixelsAtOnce, pixels - first); n > 0; --n, at += p.channels) {
+        INTEL_EXT_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          sums[v] += load(element(p.input, kDtype, at + v * kLanes), kDtype, count);
+        }
+      }
+      INTEL_EXT_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        totals[(j - channels.first) / kLanes + v] += __builtin_convertvector(sums[v], Doubles);
+      }
+    });
   }
   for (int64_t j = 0; j < channels.count; j += kLanes) {
     const Vec total = __builtin_convertvector(totals[j / kLanes], Vec);
@@ -157,7 +155,7 @@ void gate(const Pooling& shared, const Threads& threads) {
         const char* factor = element(p.factors, dtype, row / p.height.input * p.channels);
         for (int64_t pixel = row * p.width.input; pixel < (row + 1) * p.width.input; ++pixel) {
           for_channels({0, p.channels},
-                       [&]<int kVectors>(int64_t j, int64_t count) __attribute__((always_inline)) {
+                       [&]<int kVectors>(int64_t j, int64_t count) INTEL_EXT_ALWAYS {
                          INTEL_EXT_UNROLL
                          for (int v = 0; v < kVectors; ++v, j += kLanes) {
                            const int64_t at = pixel * p.channels + j;
@@ -187,7 +185,7 @@ void max_pool_bytes(const Pooling& p, const Threads& threads) {
       for (int64_t x = 0; x < across.output; ++x) {
         const Span xs = window(across, x);
         uint8_t* out = static_cast<uint8_t*>(p.out) + (row * across.output + x) * channels;
-        const auto pool = [&]<class T>(int64_t j, T most) __attribute__((always_inline)) {
+        const auto pool = [&]<class T>(int64_t j, T most) INTEL_EXT_ALWAYS {
           for (int64_t i = 0; i < ys.count; ++i) {
             int64_t at = ((ys.first + i * down.dilation) * across.input + xs.first) * channels + j;
             for (int64_t n = xs.count; n > 0; --n, at += across.dilation * channels) {

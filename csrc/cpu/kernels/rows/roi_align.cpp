@@ -15,7 +15,7 @@ template <Dtype kDtype, int kCount>
 INTEL_EXT_INLINE void pool_bin(const Regions& r, const char* image, const Bin& down,
                                const Bin& across, int64_t count, float* to) {
   Vec sums[kCount] = {};
-  const auto add = [&](int64_t pixel, float weight) __attribute__((always_inline)) {
+  const auto add = [&](int64_t pixel, float weight) INTEL_EXT_ALWAYS {
     const char* from = element(image, kDtype, pixel * (r.channels_last ? r.channels : 1));
     INTEL_EXT_UNROLL
     for (int v = 0; v < kCount; ++v)

@@ -18,7 +18,7 @@ template <Dtype kDtype>
 Grid finest_grid(const char* row, int64_t columns) {
   Vec above = {}, below = {};
   Ints broken = {};
-  for_vectors(columns, [&](int64_t j, int64_t count) __attribute__((always_inline)) {
+  for_vectors(columns, [&](int64_t j, int64_t count) INTEL_EXT_ALWAYS {
     const Vec x = load(element(row, kDtype, j), kDtype, count);
     above = x > above ? x : above;
     below = -x > below ? -x : below;
@@ -38,7 +38,7 @@ bool round_row(const Rounding r, int64_t row, Span columns) {
   const float inverse = 1 / grid.scale;
   uint8_t* out = r.out + row * r.out_stride + columns.first;
   Ints broken = {};
-  for_vectors(columns.count, [&](int64_t j, int64_t count) __attribute__((always_inline)) {
+  for_vectors(columns.count, [&](int64_t j, int64_t count) INTEL_EXT_ALWAYS {
     Vec x = load(element(input, kDtype, j), kDtype, count);
     broken |= (Ints)(x - x);
     if (r.smoothing) x *= load(r.smoothing + columns.first + j, Dtype::f32, count);

@@ -13,8 +13,8 @@ struct RowMoments {
 // `value(j, count)` reads `count` elements from the jth on.
 template <class Value>
 INTEL_EXT_INLINE RowMoments moments_of(int64_t columns, const Value& value) {
-  const auto around = [&](float mean) __attribute__((always_inline)) {
-    const auto square = [&](int64_t j, int64_t count) __attribute__((always_inline)) {
+  const auto around = [&](float mean) INTEL_EXT_ALWAYS {
+    const auto square = [&](int64_t j, int64_t count) INTEL_EXT_ALWAYS {
       const Vec centred = value(j, count) - mean;
       return centred * centred;
     };

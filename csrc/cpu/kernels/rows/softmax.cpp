@@ -17,8 +17,8 @@ INTEL_EXT_INLINE Vec highest_lane(Vec x) {
 }
 
 template <Dtype kDtype>
-void soften_row(const char* input, char* out, int64_t columns, float* weights) {
-  const auto value = [&](int64_t j, int64_t count) __attribute__((always_inline)) {
+void soften_row(const char* input, char* out, int64_t columns, float* weights, float* logs) {
+  const auto value = [&](int64_t j, int64_t count) INTEL_EXT_ALWAYS {
     return load(element(input, kDtype, j), kDtype, count);
   };
   // A NaN need not reach the peak, since it reaches the sum.
@@ -33,12 +33,12 @@ void soften_row(const char* input, char* out, int64_t columns, float* weights) {
     peaks[0] = is_present ? at_least(peaks[0], value(j, columns - j)) : peaks[0];
   }
   const Vec peak = highest_lane(at_least(peaks[0], peaks[1]));
-  const float total =
-      sum_of(columns, [&](int64_t at, int64_t count) __attribute__((always_inline)) {
-        const Vec weight = exp(value(at, count) - peak);
-        store(weights + at, weight);
-        return weight;
-      });
+  const float total = sum_of(columns, [&](int64_t at, int64_t count) INTEL_EXT_ALWAYS {
+    const Vec weight = exp(value(at, count) - peak);
+    store(weights + at, weight);
+    return weight;
+  });
+  if (logs) logs[0] = peak[0], logs[1] = __builtin_logf(total);
   const Vec inverse = splat(1 / total);
   for (j = 0; j + kLanes <= columns; j += kLanes)
     store(element(out, kDtype, j), load(weights + j) * inverse, kDtype);
@@ -59,7 +59,8 @@ void softmax(const Softmax& s, const Threads& threads) {
                  for (int64_t at = first * s.columns; at < (first + count) * s.columns;
                       at += s.columns) {
                    soften_row<decltype(dtype)::kDtype>(
-                       element(s.input, dtype, at), element(s.out, dtype, at), s.columns, weights);
+                       element(s.input, dtype, at), element(s.out, dtype, at), s.columns, weights,
+                       s.logs ? s.logs + 2 * (at / s.columns) : nullptr);
                  }
                }
              });

@@ -1,38 +1,41 @@
-// bernoulli_, which is most of the time that dropout takes.
-
-#include "cpu/random.h"
+#include "overrides/masks.h"
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/bernoulli_cpu_dispatch.h>
 
+#include "cpu/random.h"
 #include "cpu/table.h"
-#include "overrides/kernels.h"
 
 namespace intel_ext::overrides {
 namespace {
 
-void draw(const at::Tensor& out, double probability, at::CPUGeneratorImpl& generator) {
-  const cpu::MutableRows to = {out.mutable_data_ptr(), ops::dtype_of(out)};
+at::Tensor draw(int64_t count, double probability, at::CPUGeneratorImpl& generator) {
+  at::Tensor mask = empty_result({cpu::mask_bytes(count)}, at::kByte);
+  uint8_t* bits = mask.mutable_data_ptr<uint8_t>();
+  std::fill(bits + count / 8, bits + mask.numel(), 0);
   const std::lock_guard lock(generator.mutex_);
   at::mt19937 engine = generator.engine();
   at::mt19937_data_pod data = engine.data();
   // Torch counts the words that are left, plus one.
   cpu::Twister twister = {{}, cpu::Twister::kWords + 1 - data.left_};
   std::ranges::copy(data.state_, twister.words);
-  ops::kernels().bernoulli(twister, probability, to, out.numel());
+  ops::kernels().bernoulli(twister, probability, bits, count);
   std::ranges::copy(twister.words, data.state_.begin());
   data.next_ = twister.next;
   data.left_ = cpu::Twister::kWords + 1 - twister.next;
   engine.set_data(data);
   generator.set_engine(engine);
+  return mask;
 }
+
+}  // namespace
 
 // Some builds of torch draw from MKL's generator instead.
 bool draws_as_stock() {
   static const bool same = [] {
     at::Generator ours = at::detail::createCPUGenerator(1), theirs = ours.clone();
     at::Tensor mine = empty_result({999}, at::kFloat), stock = empty_result({999}, at::kFloat);
-    draw(mine, 0.4, *ours.get<at::CPUGeneratorImpl>());
+    apply_mask(mine, {}, draw(999, 0.4, *ours.get<at::CPUGeneratorImpl>()), 1);
     at::cpu::bernoulli_(stock, 0.4, theirs);
     return std::memcmp(mine.const_data_ptr(), stock.const_data_ptr(), mine.nbytes()) == 0 &&
            ours.get<at::CPUGeneratorImpl>()->random() ==
@@ -41,19 +44,19 @@ bool draws_as_stock() {
   return same;
 }
 
-}  // namespace
+at::Tensor draw_mask(int64_t count, double probability) {
+  return draw(count, probability,
+              *at::detail::getDefaultCPUGenerator().get<at::CPUGeneratorImpl>());
+}
 
-std::optional<std::reference_wrapper<at::Tensor>> bernoulli(at::Tensor& out, double probability,
-                                                            std::optional<at::Generator> given) {
-  // Copying the generator's state costs as much as 50 of stock's draws.
-  if (!is_readable(out, out.scalar_type()) || out.numel() < 256 ||
-      !out.is_non_overlapping_and_dense() || !(probability >= 0 && probability <= 1) ||
-      (given && given->defined()) || !draws_as_stock()) {
-    return {};
-  }
-  INTEL_EXT_RECORD("bernoulli");
-  draw(out, probability, *at::detail::getDefaultCPUGenerator().get<at::CPUGeneratorImpl>());
-  return out;
+void apply_mask(const at::Tensor& out, const at::Tensor& input, const at::Tensor& mask,
+                float factor) {
+  TORCH_CHECK(mask.numel() == cpu::mask_bytes(out.numel()),
+              "intel_ext: a dropout's mask has changed its size");
+  ops::kernels().dropout(
+      {input.defined() ? input.const_data_ptr() : nullptr, out.mutable_data_ptr(),
+       ops::dtype_of(out), out.numel(), mask.const_data_ptr<uint8_t>(), factor},
+      threads());
 }
 
 }  // namespace intel_ext::overrides

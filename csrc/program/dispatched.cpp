@@ -1,0 +1,74 @@
+#include "program/dispatched.h"
+
+#include <ATen/TensorSubclassLikeUtils.h>
+
+#include "ops/as_written.h"
+#include "overrides/overrides.h"
+#include "program/match.h"
+#include "program/rewrites.h"
+
+namespace intel_ext::program {
+namespace {
+
+bool is_on_cpu(const IValue& value) {
+  if (!value.isTensor()) return true;
+  const at::Tensor& t = value.toTensor();
+  return t.is_cpu() && ops::is_strided(t) && !at::isTensorSubclassLike(t);
+}
+
+}  // namespace
+
+Dispatched::Dispatched(Graph graph)
+    : graph_(rewritten_for_gradients(std::move(graph))), lifetimes_(graph_) {
+  std::vector<int32_t> products(graph_.literals.size());
+  for (const Node& node : graph_.nodes) {
+    for (const Register r : node.operands) products[r] += is_named(node, {"aten::mul.Tensor"});
+  }
+  for (const Node& node : graph_.nodes) {
+    has_all_twins_ &= node.op.twin || node.op.kind == Kind::size || node.replaces;
+    // Our node for a mean counts on a product's gradient to be added to.
+    const bool is_lone_mean =
+        is_named(node, {"aten::mean", "aten::adaptive_avg_pool2d"}) && !products[node.operands[0]];
+    rows_.push_back(is_lone_mean ? nullptr : ops::find_row(ops::with_gradient(node.op.name)));
+  }
+}
+
+std::optional<Stack> Dispatched::run(c10::ArrayRef<IValue> inputs) const {
+  if (!has_all_twins_ || !std::ranges::all_of(inputs, is_on_cpu)) return {};
+  const bool takes_rows = overrides::is_live(overrides::kStockOps);
+  Stack values(graph_.literals.size()), stack;
+  for (size_t i = 0; i < inputs.size(); ++i) values[graph_.inputs[i]] = inputs[i];
+  const auto gather = [&](const Registers& registers) -> Stack& {
+    stack.clear();
+    for (const Register r : registers)
+      stack.push_back(graph_.literals[r] ? *graph_.literals[r] : values[r]);
+    return stack;
+  };
+  try {
+    for (size_t i = 0; i < graph_.nodes.size();) {
+      const Node& node = graph_.nodes[i];
+      ops::Emitter& emit = ops::Emitter::at_once();
+      if (!(takes_rows && rows_[i] && rows_[i](emit, gather(node.operands)))) {
+        if (node.replaces) {
+          for (const Register r : lifetimes_.ended[i++]) values[r] = IValue();
+          continue;
+        }
+        if (node.op.twin) {
+          node.op.twin(gather(node.operands));
+        } else if (!node.op.emit(emit, gather(node.operands))) {
+          return {};
+        }
+      }
+      for (size_t k = 0; k < node.results.size(); ++k)
+        values[node.results[k]] = std::move(stack.at(k));
+      for (const size_t end = i + 1 + node.replaces; i < end; ++i) {
+        for (const Register r : lifetimes_.ended[i]) values[r] = IValue();
+      }
+    }
+  } catch (const c10::Error&) {  // the host will meet it again; what a hook raises goes through
+    return {};
+  }
+  return std::move(gather(graph_.outputs));
+}
+
+}  // namespace intel_ext::program
