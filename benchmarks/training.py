@@ -6,6 +6,7 @@ Each contender has its own process, and they take turns.
 import argparse
 import importlib
 import json
+import math
 import statistics
 import subprocess
 import sys
@@ -16,7 +17,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from ceiling import Ceiling
 from contenders import megabytes
+from torch.utils.flop_counter import FlopCounterMode
 from training_jobs import JOBS, SUITE, load
 
 # Stock's two tuned ways both have channels-last and `fused=True`.
@@ -68,9 +71,33 @@ def serve(contender: str, workload: str, dtype: torch.dtype) -> None:
         print(json.dumps([statistics.median(times), loss, peak]), flush=True)
 
 
-def race(workload: str, options: argparse.Namespace) -> None:
+def _convolution_backward(gradient: Any, _: Any, weight: Any, *rest: Any, **__: Any) -> int:
+    return 2 * math.prod(gradient) * math.prod(weight[1:]) * sum(rest[-1][:2])
+
+
+def _attention(query: Any, key: Any, _: Any, p: Any = 0, causal: bool = False, **__: Any) -> int:
+    """Both passes, without the half that a causal mask hides."""
+    return 12 * math.prod(query) * key[2] // (1 + causal)
+
+
+def operations(workload: str) -> int:
+    """Of a step's products, by the direct algorithms."""
+    job, aten = load(workload), torch.ops.aten
+    formulas = {
+        aten.convolution_backward: _convolution_backward,  # torch's own ignores groups
+        aten._scaled_dot_product_flash_attention_for_cpu: _attention,
+        aten._scaled_dot_product_flash_attention_for_cpu_backward: lambda *_, **__: 0,
+    }
+    counter = FlopCounterMode(display=False, custom_mapping=formulas)
+    with torch.backends.mkldnn.flags(enabled=not workload.startswith("lstm")), counter:
+        job.loss(job.model, job.x, job.labels).backward()
+    return counter.get_total_flops()
+
+
+def race(workload: str, options: argparse.Namespace, ceiling: Ceiling) -> None:
     names = options.contenders
     turns: dict[str, list[list[float]]] = {name: [] for name in names}
+    rates = []
     with ExitStack() as stack:
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         command = sys.executable, __file__, "--workloads", workload, "--dtype", options.dtype
@@ -85,8 +112,12 @@ def race(workload: str, options: argparse.Namespace) -> None:
                 if not (line := process.stdout.readline()):
                     raise SystemExit(f"{name} failed; its error is above")
                 turns[name].append(json.loads(line))
+            time.sleep(0.15)
+            rates.append(ceiling.measure(options.dtype, torch.get_num_threads()))
 
-    print(f"{workload}, {options.dtype}")
+    seconds = statistics.median(turn[0] for turn in turns[names[0]][2:])
+    share = operations(workload) / seconds / statistics.median(rates)
+    print(f"{workload}, {options.dtype}: {names[0]} reaches {share:.0%} of the ceiling", flush=True)
     for name, found in turns.items():
         ratios = [a[0] / b[0] for a, b in zip(found[2:], turns[names[0]][2:], strict=True)]
         low, middle, high = statistics.quantiles(ratios, n=4, method="inclusive")
@@ -107,8 +138,9 @@ def main() -> None:
     options = parser.parse_args()
     if options.serve:
         return serve(options.serve, options.workloads[0], getattr(torch, options.dtype))
+    ceiling = Ceiling()
     for workload in options.workloads:
-        race(workload, options)
+        race(workload, options, ceiling)
 
 
 if __name__ == "__main__":

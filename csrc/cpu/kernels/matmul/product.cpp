@@ -35,9 +35,7 @@ struct Plan {
       down = ceil_div(p.rows, rows);
       across = ceil_div(p.columns, columns);
       const int64_t tasks = p.batch * down * across;
-      // Cores that are shared run at different speeds, so large blocks are cut for balance.
-      const bool is_large = rows * columns > kLargestSide * kLargestSide / 3;
-      if (workers == 1 || tasks >= 6 * workers || (tasks % workers == 0 && !is_large)) break;
+      if (tasks >= 6 * workers || tasks % workers == 0) break;
       if (columns > width && columns >= rows) {
         ++cuts_across;
       } else if (rows > 4 * kMaxRows) {
