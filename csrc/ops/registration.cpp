@@ -155,6 +155,15 @@ struct Op<Call, at::Tensor(Args...)> {
     return run_call(call, &Call::emit, emit);
   }
 
+  // The autocast kernel takes a call with `as_written` for TorchScript's, which a program's is not.
+  static OptionalTensor row_with_gradient(Emitter&, Args... args) {
+    if (!at::autocast::is_autocast_enabled(at::kCPU)) return handle().call(args...);
+    Call call = Call::gather(args...);
+    apply_autocast(call.layer, call.written, /*in_script=*/false);
+    const c10::impl::ExcludeDispatchKeyGuard plain(c10::autocast_dispatch_keyset);
+    return call.spread([](Args... cast) { return handle().call(cast...); });
+  }
+
   static bool with_call(const Emitter& emit, c10::ArrayRef<c10::IValue> arguments,
                         c10::function_ref<bool(const Call&)> body) {
     Stack stack = arguments.vec();
@@ -213,6 +222,8 @@ OptionalTensor match_layout_row(Emitter& emit, const at::Tensor& input, Optional
 
 const Row kLayerRows[] = {{kLinear, Op<LinearCall>::row},
                           {kConvolution, Op<ConvolutionCall>::row},
+                          {with_gradient(kLinear), Op<LinearCall>::row_with_gradient},
+                          {with_gradient(kConvolution), Op<ConvolutionCall>::row_with_gradient},
                           {"intel_ext::match_layout", match_layout_row}};
 
 }  // namespace

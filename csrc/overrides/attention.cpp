@@ -145,13 +145,16 @@ std::optional<Pair> multi_head_attention(const at::Tensor& query, const at::Tens
   return Pair(at::linear(joined, out_weight, out_bias), at::Tensor());
 }
 
+at::Tensor stored_part(at::Tensor mask) {
+  for (int64_t axis = 0; axis + 1 < mask.dim(); ++axis) {
+    if (mask.stride(axis) == 0) mask = mask.narrow(axis, 0, 1);
+  }
+  return mask;
+}
+
 OptionalTensor mask_as_addend(Emitter& emit, const at::Tensor& mask, bool hidden) {
   if (mask.scalar_type() != at::kBool || mask.numel() == 0) return mask;
-  at::Tensor stored = mask;  // without the axes that it was expanded along, but for the keys'
-  for (int64_t axis = 0; axis + 1 < mask.dim(); ++axis) {
-    if (mask.stride(axis) == 0) stored = stored.narrow(axis, 0, 1);
-  }
-  stored = emit.view_or_copy(stored.contiguous(), mask);
+  const at::Tensor stored = emit.view_or_copy(stored_part(mask).contiguous(), mask);
   INTEL_EXT_RECORD("additive_mask");
   const at::Tensor out = emit.result(stored.sizes(), at::kFloat);
   emit.launch([from = static_cast<const uint8_t*>(stored.const_data_ptr()),

@@ -17,6 +17,9 @@ std::optional<cpu::Attention> describe_attention(Emitter& emit, const at::Tensor
                                                  OptionalTensor& mask, bool causal,
                                                  std::optional<double> scale);
 
+// Without the axes that it was expanded along, but for the keys'.
+at::Tensor stored_part(at::Tensor mask);
+
 // Minus infinity where a boolean mask is `hidden`, and zero elsewhere. Any other stays as it is.
 OptionalTensor mask_as_addend(Emitter& emit, const at::Tensor& mask, bool hidden);
 

@@ -16,14 +16,14 @@ namespace {
 
 using namespace ops;
 
-// With each token's heads side by side, as from stock.
-at::Tensor empty_heads(at::IntArrayRef sizes, at::ScalarType dtype) {
-  return empty_result(sizes, {sizes[1] * sizes[2] * sizes[3], sizes[3], sizes[1] * sizes[3], 1},
-                      dtype);
-}
-
-// Of the query, the keys and the values, unless one is not finite.
+// Of the query, the keys and the values, unless one is not finite. Stock's flash kernel puts each
+// token's heads side by side.
 std::optional<Triple> pass_back(const cpu::Attention& a, const at::Tensor& gradient) {
+  const bool as_flash = !a.kept;
+  const auto empty_heads = [&](at::IntArrayRef sizes, at::ScalarType dtype) {
+    if (!as_flash) return empty_result(sizes, dtype);
+    return empty_result({sizes[0], sizes[2], sizes[1], sizes[3]}, dtype).transpose(1, 2);
+  };
   INTEL_EXT_RECORD("attention_gradient");
   const at::Tensor of_out = gradient.stride(3) == 1 ? gradient : gradient.contiguous();
   const at::ScalarType dtype = scalar_type_of(a.query.dtype);
@@ -39,6 +39,7 @@ std::optional<Triple> pass_back(const cpu::Attention& a, const at::Tensor& gradi
     return {};
   const auto shared = [&](const at::Tensor& t) {
     if (sharers == 1) return t;
+    if (!as_flash) return t.unflatten(1, {a.key_heads, sharers}).sum(2).to(dtype);
     return t.transpose(1, 2).unflatten(2, {a.key_heads, sharers}).sum(3).to(dtype).transpose(1, 2);
   };
   return Triple(of_query, shared(of_key), shared(of_value));
@@ -144,12 +145,16 @@ OptionalTensor attention_with_dropout(const at::Tensor& query, const at::Tensor&
   if (given(given_mask)) {
     if (causal || given_mask->requires_grad() || !is_plain_mask(*given_mask)) return {};
     mask = mask_as_addend(Emitter::at_once(), *given_mask, false);
+    if (mask->is_same(*given_mask)) mask = stored_part(*mask).clone().expand(mask->sizes());
   }
   const auto a = describe_attention(Emitter::at_once(), query, key, value, mask, causal, scale);
   if (!a || (a->heads != a->key_heads && !shares_heads) || !takes_products(query.scalar_type()))
     return {};
   INTEL_EXT_RECORD("attention");
-  return DroppingAttention::apply(query, key, value, present(mask), &*a, 1 - dropout);
+  // Stock saves none of these as they are given, and so lets them be written to.
+  const auto copy = [](const at::Tensor& t) { return t.clone(at::MemoryFormat::Contiguous); };
+  return DroppingAttention::apply(copy(query), copy(key), value.contiguous(), present(mask), &*a,
+                                  1 - dropout);
 }
 
 std::optional<Triple> attention_gradients(const at::Tensor& gradient, const at::Tensor& query,

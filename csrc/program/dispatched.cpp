@@ -16,26 +16,36 @@ bool is_on_cpu(const IValue& value) {
   return t.is_cpu() && ops::is_strided(t) && !at::isTensorSubclassLike(t);
 }
 
+// Whether the input of this node is later multiplied by something that is made from its result.
+bool feeds_a_gate(const Graph& graph, const Node& node) {
+  std::set<Register> made(node.results.begin(), node.results.end());
+  for (const Node& later : std::span(&node + 1, graph.nodes.data() + graph.nodes.size())) {
+    if (std::ranges::none_of(later.operands, [&](Register r) { return made.contains(r); }))
+      continue;
+    if (is_named(later, {"aten::mul.Tensor"}) &&
+        std::ranges::count(later.operands, node.operands[0]))
+      return true;
+    made.insert(later.results.begin(), later.results.end());
+  }
+  return false;
+}
+
 }  // namespace
 
 Dispatched::Dispatched(Graph graph)
     : graph_(rewritten_for_gradients(std::move(graph))), lifetimes_(graph_) {
-  std::vector<int32_t> products(graph_.literals.size());
-  for (const Node& node : graph_.nodes) {
-    for (const Register r : node.operands) products[r] += is_named(node, {"aten::mul.Tensor"});
-  }
   for (const Node& node : graph_.nodes) {
     has_all_twins_ &= node.op.twin || node.op.kind == Kind::size || node.replaces;
     // Our node for a mean counts on a product's gradient to be added to.
     const bool is_lone_mean =
-        is_named(node, {"aten::mean", "aten::adaptive_avg_pool2d"}) && !products[node.operands[0]];
+        is_named(node, {"aten::mean", "aten::adaptive_avg_pool2d"}) && !feeds_a_gate(graph_, node);
     rows_.push_back(is_lone_mean ? nullptr : ops::find_row(ops::with_gradient(node.op.name)));
   }
 }
 
 std::optional<Stack> Dispatched::run(c10::ArrayRef<IValue> inputs) const {
   if (!has_all_twins_ || !std::ranges::all_of(inputs, is_on_cpu)) return {};
-  const bool takes_rows = overrides::is_live(overrides::kStockOps);
+  const bool overrides_are_live = overrides::is_live(overrides::kStockOps);
   Stack values(graph_.literals.size()), stack;
   for (size_t i = 0; i < inputs.size(); ++i) values[graph_.inputs[i]] = inputs[i];
   const auto gather = [&](const Registers& registers) -> Stack& {
@@ -48,7 +58,8 @@ std::optional<Stack> Dispatched::run(c10::ArrayRef<IValue> inputs) const {
     for (size_t i = 0; i < graph_.nodes.size();) {
       const Node& node = graph_.nodes[i];
       ops::Emitter& emit = ops::Emitter::at_once();
-      if (!(takes_rows && rows_[i] && rows_[i](emit, gather(node.operands)))) {
+      const bool has_row = rows_[i] && (overrides_are_live || !node.op.is_override);
+      if (!has_row || !rows_[i](emit, gather(node.operands))) {
         if (node.replaces) {
           for (const Register r : lifetimes_.ended[i++]) values[r] = IValue();
           continue;

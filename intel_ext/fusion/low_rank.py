@@ -9,13 +9,16 @@ from torch.fx import Graph, Node
 
 from .vocabulary import Kind, describe, is_number, stored_tensor
 
-# A factor beyond this, or below its inverse, could take fp16 out of its range.
-_LARGEST_FACTOR = 16
+# A factor outside these could take the middle out of fp16's range.
+_LEAST_FACTOR, _LARGEST_FACTOR = 1 / 16, 1
 
 
 def _widens(layer: object) -> bool:
     call = describe(layer) if isinstance(layer, Node) and len(layer.users) == 1 else None
     if call is None or call.kind is not Kind.LINEAR or call.args["bias"] is not None:
+        return False
+    first = describe(call.input) if isinstance(call.input, Node) else None
+    if first is None or first.kind is not Kind.LINEAR:
         return False
     weight = stored_tensor(call.args["weight"])
     if weight is None or weight.dim() != 2 or not weight.is_floating_point():
@@ -32,7 +35,7 @@ def scale_low_rank_paths(graph: Graph) -> None:
         layer, factor = call.input, call.args["other"]
         if not layer.args or not is_number(factor):
             continue
-        if 1 / _LARGEST_FACTOR <= abs(factor) <= _LARGEST_FACTOR:
+        if _LEAST_FACTOR <= abs(factor) <= _LARGEST_FACTOR:
             with graph.inserting_before(layer):
                 scaled = graph.call_function(operator.mul, (layer.args[0], factor))
             scaled.meta.update({k: v for k, v in node.meta.items() if k in ("module", "frames")})

@@ -27,10 +27,12 @@ class _Updater:
         self._optimizer = weakref.ref(optimizer)
 
     def __call__(self, group: Group, *lists: list[Any]) -> Any:
-        optimizer: Any = self._optimizer()
+        caller = sys._getframe(1)
+        in_step = caller.f_code.co_name == "step"  # Dynamo calls it too, while it compiles
+        # A shallow copy of the optimizer's `__dict__` has this too.
+        optimizer: Any = (in_step and caller.f_locals.get("self")) or self._optimizer()
         kind = type(optimizer)
-        # Dynamo calls it too, while it compiles.
-        if sys._getframe(1).f_code.co_name != "step" or _has_users_choice(group):
+        if not in_step or _has_users_choice(group):
             return kind._init_group(optimizer, group, *lists)
         if not _C.fused_update(kind.__name__, group, optimizer.state, False):
             flags = kind._init_group(optimizer, group, *lists)  # which makes any state but SGD's

@@ -26,6 +26,8 @@ class _Layerwise(Optimizer):
         work = [(p, g) for g in self.param_groups for p in g["params"] if p.grad is not None]
         if any(p.grad.layout is not torch.strided or p.is_complex() for p, _ in work):
             raise ValueError(f"{type(self).__name__}: expected dense, real gradients")
+        if isinstance(self, Lamb) and any(p.dtype == torch.float16 for p, _ in work):
+            raise ValueError("Lamb: float16 cannot hold its second moment; keep parameters wider")
         with torch.no_grad():
             for parameter, group in work:
                 self._update(parameter, parameter.grad, self.state[parameter], group)

@@ -69,3 +69,10 @@ def test_bad_input_is_refused_before_anything_changes(kind):
     with pytest.raises(ValueError, match="dense"):
         kind(weights, 0.1).step()
     assert weights[0].tolist() == [1, 1, 1]
+
+
+def test_lamb_refuses_float16():
+    weight = torch.ones(3).half().requires_grad_()
+    weight.grad = torch.full_like(weight, 1e-3)
+    with pytest.raises(ValueError, match="float16"):
+        Lamb([weight]).step()

@@ -274,3 +274,12 @@ def test_compiling_the_step_takes_no_step_of_its_own():
         compiled = torch.compile(optimizer.step, backend="eager")
         compiled(), compiled(), optimizer.step()
     assert_same_state(ours, stock)
+
+
+def test_an_optimizer_that_takes_over_the_attributes_steps_itself():
+    (model, optimizer), stock = pairs(Adam)
+    heir = Adam.__new__(Adam)
+    vars(heir).update(vars(optimizer))
+    del optimizer
+    assert step(model, heir) and not step(*stock)
+    assert_same_state((model, heir), stock)

@@ -439,7 +439,7 @@ def test_a_gradient_that_another_holds_is_not_written_over(holder):
         assert_same(*found)
 
 
-@pytest.mark.parametrize("alpha", [4, 12])
+@pytest.mark.parametrize("alpha", [4, 1])
 def test_lora_is_one_program_with_no_pass_between_its_layers(alpha):
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
     base = LlamaForCausalLM(LlamaConfig(vocab_size=50, num_hidden_layers=2, **sizes))

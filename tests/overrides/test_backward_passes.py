@@ -224,3 +224,15 @@ def test_checkpointing_repeats_what_the_forward_pass_did(where):
 
     for pair in zip(run(intel_ext.optimize(stock)), run(stock), strict=True):
         assert_close(*pair)
+
+
+def test_attention_with_dropout_lets_be_written_what_stock_does():
+    x = torch.randn(2, 2, 20, 16, requires_grad=True)
+
+    def attend():
+        query, key, mask = x * 1, x * 2, torch.randn(20, 20)
+        result = F.scaled_dot_product_attention(query, key, x, mask, 0.2)
+        key.zero_(), mask.zero_()
+        return query.add_(result.mul_(2))
+
+    assert_same(ours(attend, [x], "attention_gradient"), passes(attend, [x]))

@@ -194,3 +194,13 @@ def test_training_and_inference_take_turns(kind, packed):
                 found.append(run(model.eval()))
         results.append(torch.stack(found))
     assert_close(*results)
+
+
+def test_a_bias_and_a_cast_input_may_be_written_between_the_passes():
+    model, x = intel_ext.optimize(nn.GRU(8, 8)), torch.randn(5, 2, 8)
+    with torch.autocast("cpu"):
+        loss = model(x)[0].sum()
+    before = torch.autograd.grad(loss, model.weight_ih_l0, retain_graph=True)
+    with torch.no_grad():
+        x.zero_(), model.bias_hh_l0.zero_()
+    assert_same(torch.autograd.grad(loss, model.weight_ih_l0), before)

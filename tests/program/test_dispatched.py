@@ -108,3 +108,31 @@ def test_an_error_in_a_hook_is_raised_once():
     with torch.autograd.graph.saved_tensors_hooks(refuse, id), pytest.raises(KeyError):
         model(x)
     assert len(calls) == 1
+
+
+class Sums(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.a(x) + self.b(x), F.silu(self.a(x)) * self.b(x), F.gelu(self.a(x))
+
+
+@pytest.mark.parametrize("overrides", [False, True])
+def test_autocast_gives_stocks_dtypes(overrides):
+    model, x = Sums(), torch.randn(3, 8)
+    with torch.autocast("cpu"), counted() as counts:
+        found = intel_ext.optimize(model, aten_overrides=overrides)(x)
+        assert [t.dtype for t in found] == [t.dtype for t in model(x)]
+    assert counts.dispatched == 1
+
+
+def test_a_mean_that_feeds_no_gate_has_a_dense_gradient():
+    class Apart(Excited):
+        def forward(self, x):
+            return self.first(x.mean((2, 3), keepdim=True)), x * x
+
+    x = torch.randn(2, 3, 4, 4).to(memory_format=torch.channels_last).requires_grad_()
+    (gradient,) = torch.autograd.grad(intel_ext.optimize(Apart(4, ""))(x)[0].sum(), x)
+    assert 0 not in gradient.stride()

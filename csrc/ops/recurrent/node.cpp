@@ -110,9 +110,13 @@ Results run(const Direction& direction, const Tensors& o) {
     const at::AutoDispatchBelowADInplaceOrView below;
     return forward_pass(direction, o, nullptr);
   }
-  variable_list r =
-      Recurrence::apply(o[kInput], o[kInputWeight], o[kHiddenWeight], present(o[kInputBias]),
-                        present(o[kHiddenBias]), o[kHidden], present(o[kCell]), &direction);
+  // Stock saves no bias, and of the input a rounded copy, and so lets them be written to.
+  const auto copy = [](const at::Tensor& t) {
+    return t.defined() ? OptionalTensor(t.clone()) : std::nullopt;
+  };
+  variable_list r = Recurrence::apply(o[kInput].to(direction.compute), o[kInputWeight],
+                                      o[kHiddenWeight], copy(o[kInputBias]), copy(o[kHiddenBias]),
+                                      o[kHidden], present(o[kCell]), &direction);
   r.resize(3);
   return {r[0], r[1], r[2]};
 }
