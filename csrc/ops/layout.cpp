@@ -117,6 +117,10 @@ bool is_dense_channels_last(const at::Tensor& tensor) {
   return true;
 }
 
+bool has_channels_last_strides(const at::Tensor& t) {
+  return t.dim() == 4 && !t.is_contiguous() && is_dense_channels_last(t) && looks_channels_last(t);
+}
+
 at::Tensor empty_channels_last(at::IntArrayRef sizes, at::ScalarType dtype, Emitter& emit) {
   return emit.result(sizes, channels_last_strides(sizes), dtype);
 }

@@ -10,10 +10,7 @@
 namespace intel_ext::overrides {
 namespace {
 
-bool has_channels_last_strides(const at::Tensor& t) {
-  return t.dim() == 4 && !t.is_contiguous() && ops::is_dense_channels_last(t) &&
-         ops::looks_channels_last(t);
-}
+using ops::has_channels_last_strides;
 
 bool is_channels_last_image(const at::Tensor& t) {
   return is_readable(t, t.scalar_type()) && has_channels_last_strides(t);

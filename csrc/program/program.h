@@ -4,9 +4,9 @@
 // workspace and keeps its steps. While its operands' stamps stay the same, later calls only repeat
 // those steps. So a new shape binds anew just the nodes that it reaches.
 //
-// A program changes nothing outside itself, and so may decline at any point: for a
-// tensor that is not plain, a failed check or an error. Its host, Python or TorchScript, then makes
-// the same calls one by one, and any error comes from there, with the user's line.
+// A program changes nothing outside itself, and so may decline at any point: for a tensor that is
+// not plain, a failed check or an error. Its host, Python or TorchScript, then makes the same
+// calls one by one, and any error comes from there, with the user's line.
 #pragma once
 
 #include <mutex>

@@ -14,10 +14,7 @@
 namespace intel_ext::ops {
 namespace {
 
-bool are_images(const at::Tensor& t) {
-  return is_plain(t) && t.dim() == 4 && !t.is_contiguous() && is_dense_channels_last(t) &&
-         looks_channels_last(t);
-}
+bool are_images(const at::Tensor& t) { return is_plain(t) && has_channels_last_strides(t); }
 
 struct SqueezeState : NodeState {
   at::DimVector sizes;

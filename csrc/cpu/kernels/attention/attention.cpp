@@ -5,6 +5,7 @@
 // panel for the product with the values as they lie.
 
 #include "cpu/kernels/attention/dropout.h"
+#include "cpu/kernels/attention/scores.h"
 #include "cpu/kernels/drivers.h"
 #include "cpu/kernels/isa/activations.h"
 #include "cpu/kernels/isa/copy.h"
@@ -117,20 +118,13 @@ class Worker {
   void weigh(Span keys, int64_t j) {
     const int64_t width = width_;
     float* const scores = scores_ + j;
-    const float* const mask = a_.mask.data ? mask_ + j : nullptr;
-    const Vec scale = splat(a_.scale);
     const int64_t query = first_query_ + j;
-    const int64_t open = a_.causal ? clamp(query - keys.first + 1, 0, keys.count) : keys.count;
+    const Scores made(a_, query, keys, scores, mask_ + j, width);
 
     const Vec before = peak_[j / kLanes];
     Vec peak = before;
     for (int64_t i = 0; i < keys.count; ++i) {
-      Vec score = load(scores + i * width) * scale;
-      if (mask) score += load(mask + i * width);
-      if (i >= open) {
-        const int32_t first_lane = static_cast<int32_t>(min(keys.first + i - query, kLanes));
-        score = lane_numbers() >= first_lane ? score : splat(-kInfinity);
-      }
+      const Vec score = made[i];
       store(scores + i * width, score);
       peak = at_least(score, peak);
     }

@@ -6,6 +6,7 @@
 //   dS = scale P (V dO - sum(O dO)),   dQ = K^T dS,   dK = dS Q,   dV = P dO.
 
 #include "cpu/kernels/attention/dropout.h"
+#include "cpu/kernels/attention/scores.h"
 #include "cpu/kernels/isa/activations.h"
 #include "cpu/kernels/isa/copy.h"
 #include "cpu/kernels/matmul/operands.h"
@@ -183,17 +184,11 @@ class Worker {
     const int64_t width = width_, query = queries_.first + j;
     const Vec scale = splat(a_.scale), peak = load(peaks_ + j), log_sum = load(log_sums_ + j);
     const Vec projection = load(projections_ + j), kept_factor = splat(a_.kept_factor);
-    const int64_t open = a_.causal ? clamp(query - keys.first + 1, 0, keys.count) : keys.count;
-    const bool is_masked = a_.mask.data, drops = a_.kept;
+    const Scores scores(a_, query, keys, weights, mask, width);
+    const bool drops = a_.kept;
     KeptWeights kept(a_, image_ * a_.heads + head_, query, keys.first);
     for (int64_t i = 0; i < keys.count; ++i) {
-      Vec score = load(weights + i * width) * scale;
-      if (is_masked) score += load(mask + i * width);
-      if (i >= open) {
-        const int32_t first_lane = static_cast<int32_t>(min(keys.first + i - query, kLanes));
-        score = lane_numbers() >= first_lane ? score : splat(-kInfinity);
-      }
-      const Vec weight = exp_or_zero(at_most(score - peak - log_sum, splat(80)));
+      const Vec weight = exp_or_zero(at_most(scores[i] - peak - log_sum, splat(80)));
       const Vec factor = drops ? (Vec)(kept.next() & (Ints)kept_factor) : splat(1);
       store(weights + i * width, weight * factor);
       store(gradients + i * width,
