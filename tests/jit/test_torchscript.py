@@ -80,8 +80,9 @@ def test_an_archive_of_each_format_still_opens(name):
     torch.testing.assert_close(script(script.example), script.expected)
 
 
-def test_an_archive_of_recurrent_layers_still_opens():
+def test_an_archive_of_recurrent_layers_still_opens(route):
     """It holds each overload of `lstm` and `gru`, and so half its layers multiply in bf16."""
+    route("intel_ext")  # with AMX, those would be stock's
     script = torch.jit.load(DATA / "archive-recurrent.pt")
     assert ops_run(script, script.example).count("intel_ext::recurrence") == 8
     torch.testing.assert_close(script(script.example), script.expected, rtol=0, atol=2**-8)
