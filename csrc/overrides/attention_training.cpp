@@ -3,7 +3,6 @@
 
 #include <ATen/Context.h>
 #include <ATen/ops/_safe_softmax.h>
-#include <ATen/ops/ones.h>
 
 #include "cpu/table.h"
 #include "ops/autograd/node.h"
@@ -54,18 +53,14 @@ enum Saved { kQuery, kKey, kValue, kAddend, kKept, kOut, kLogs };
 
 at::Tensor twin(const DroppingState& s, const variable_list& t) {
   const auto wide = [&](Saved which) {
-    return t[which].to(at::kFloat).repeat_interleave(t[kQuery].size(1) / t[which].size(1), 1);
+    return t[which].repeat_interleave(t[kQuery].size(1) / t[which].size(1), 1);
   };
   at::Tensor scores = wide(kQuery).mul(s.scale).matmul(wide(kKey).mT());
   if (t[kAddend].defined()) scores = scores.add(t[kAddend]);
-  if (s.causal)
-    scores = scores.masked_fill(at::ones(scores.sizes().slice(2), at::kBool).triu(1), -INFINITY);
+  if (s.causal) scores = scores.add(scores.new_full(scores.sizes().slice(2), -INFINITY).triu(1));
   const at::Tensor factors = empty_result(scores.sizes(), at::kFloat);
   apply_mask(factors, {}, as_saved(t[kKept], at::kByte), s.kept_factor);
-  return at::_safe_softmax(scores, -1)
-      .mul(factors)
-      .matmul(wide(kValue))
-      .to(t[kQuery].scalar_type());
+  return at::_safe_softmax(scores, -1).mul(factors).matmul(wide(kValue));
 }
 
 // `t[kAddend]` may be replaced.
@@ -150,11 +145,21 @@ OptionalTensor attention_with_dropout(const at::Tensor& query, const at::Tensor&
   const auto a = describe_attention(Emitter::at_once(), query, key, value, mask, causal, scale);
   if (!a || (a->heads != a->key_heads && !shares_heads) || !takes_products(query.scalar_type()))
     return {};
+  // The kernel would not read the last keys, and stock spreads their NaN.
+  for (const at::Tensor* t : {&key, &value}) {
+    if (causal && a->keys > a->queries &&
+        !t->detach().slice(2, a->queries).isfinite().all().item<bool>())
+      return {};
+  }
   INTEL_EXT_RECORD("attention");
-  // Stock saves none of these as they are given, and so lets them be written to.
-  const auto copy = [](const at::Tensor& t) { return t.clone(at::MemoryFormat::Contiguous); };
-  return DroppingAttention::apply(copy(query), copy(key), value.contiguous(), present(mask), &*a,
-                                  1 - dropout);
+  // Stock works on float32 copies, and so lets what it is given be written to.
+  const auto wide = [](const at::Tensor& t, bool copy) {
+    return t.to(at::kFloat, false, copy, at::MemoryFormat::Contiguous).contiguous();
+  };
+  return DroppingAttention::apply(wide(query, true), wide(key, true),
+                                  wide(value, a->heads != a->key_heads), present(mask), &*a,
+                                  1 - dropout)
+      .to(query.scalar_type());
 }
 
 std::optional<Triple> attention_gradients(const at::Tensor& gradient, const at::Tensor& query,

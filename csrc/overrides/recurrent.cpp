@@ -101,8 +101,8 @@ std::optional<Results> run_padded(const at::Tensor& input, at::TensorList states
                                   bool batch_first) {
   if (!ops::is_plain(input) || input.dim() != 3) return {};
   const at::Tensor steps = batch_first ? input.transpose(0, 1) : input;
-  const bool is_onednns =
-      states.size() == 2 && at::hasMKLDNN() && at::globalContext().userEnabledMkldnn();
+  const bool is_onednns = states.size() == 2 && input.scalar_type() != at::kHalf &&
+                          at::hasMKLDNN() && at::globalContext().userEnabledMkldnn();
   auto r = run_layers(steps, std::vector(steps.size(0), steps.size(1)), states, s, is_onednns);
   if (!r) return {};
   // Not a view, so that the caller may detach it in place.

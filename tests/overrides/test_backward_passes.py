@@ -236,3 +236,38 @@ def test_attention_with_dropout_lets_be_written_what_stock_does():
         return query.add_(result.mul_(2))
 
     assert_same(ours(attend, [x], "attention_gradient"), passes(attend, [x]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_attention_with_dropout_is_as_exact_as_stock_on_shifted_keys_and_values(dtype):
+    operands = [(torch.randn(2, 4, 64, 32) + shift).to(dtype) for shift in (0, 3, 3)]
+
+    def gradient(dtype):
+        torch.manual_seed(0)
+        q, k, v = (t.to(dtype, copy=True).requires_grad_() for t in operands)
+        result = F.scaled_dot_product_attention(q, k, v, None, 0.1)
+        return torch.autograd.grad(result, q, operands[0].to(dtype))[0].double()
+
+    exact, stock = gradient(torch.float64), gradient(dtype)
+    with intel_ext.overrides():
+        assert torch.dist(gradient(dtype), exact) <= 1.25 * torch.dist(stock, exact)
+
+
+@pytest.mark.parametrize("queries", [10, 30])
+def test_causal_attention_with_dropout_spreads_a_hidden_keys_nan_as_stock_does(queries):
+    q, k = torch.randn(1, 1, queries, 8), torch.randn(1, 1, 30, 8)
+    k[0, 0, 20, 3] = torch.nan
+    expected = F.scaled_dot_product_attention(q, k, k.nan_to_num(), None, 0.2, True).isnan()
+    with intel_ext.overrides():
+        actual = F.scaled_dot_product_attention(q, k, k.nan_to_num(), None, 0.2, True).isnan()
+    assert expected.any() and torch.equal(actual, expected)
+
+
+def test_an_infinite_gradient_reaches_only_the_depthwise_taps_that_it_does_in_stock():
+    layer, x = torch.nn.Conv2d(8, 8, 3, 1, 1, groups=8), torch.randn(2, 8, 7, 7)
+    gradient = torch.randn(2, 8, 7, 7)
+    gradient[0, 0, 0, 0] = torch.inf
+    ours, stock = (
+        torch.autograd.grad(m(x), m.weight, gradient)[0] for m in (intel_ext.optimize(layer), layer)
+    )
+    assert torch.equal(ours.isfinite(), stock.isfinite())

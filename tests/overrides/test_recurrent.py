@@ -204,3 +204,15 @@ def test_a_bias_and_a_cast_input_may_be_written_between_the_passes():
     with torch.no_grad():
         x.zero_(), model.bias_hh_l0.zero_()
     assert_same(torch.autograd.grad(loss, model.weight_ih_l0), before)
+
+
+def test_a_frozen_layers_input_and_the_state_may_be_written_between_the_passes():
+    model, found = nn.GRU(8, 8).requires_grad_(False), []
+    point, first = torch.randn(5, 2, 8, requires_grad=True), torch.randn(1, 2, 8)
+    for m in (intel_ext.optimize(model), model):
+        x, state = point * 1, first.clone()
+        x += m(x, state)[0]
+        if m is not model:
+            state.zero_()
+        found.append(torch.autograd.grad(x.square().sum(), point))
+    torch.testing.assert_close(*found)

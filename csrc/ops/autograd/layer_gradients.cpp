@@ -370,6 +370,9 @@ LayerGradients convolution_gradients(const LayerBackward& b, const ConvolutionSh
     c.input = input.const_data_ptr();
     c.winograd = b.policy.winograd;
     results.weight = as_given(weight_gradient(b.gradient, input, c));
+    // That kernel multiplies an infinite gradient by the padding too, and stock's does not.
+    if (groups > 1 && !std::isfinite(results.weight.sum().item<float>()))
+      results.weight = stock_gradients(b, s, transposed, groups, false, true).weight;
   }
   return results;
 }

@@ -110,13 +110,15 @@ Results run(const Direction& direction, const Tensors& o) {
     const at::AutoDispatchBelowADInplaceOrView below;
     return forward_pass(direction, o, nullptr);
   }
-  // Stock saves no bias, and of the input a rounded copy, and so lets them be written to.
+  // Stock lets these be written to: it saves no bias, no input of a frozen weight, and under
+  // autocast only rounded copies.
   const auto copy = [](const at::Tensor& t) {
     return t.defined() ? OptionalTensor(t.clone()) : std::nullopt;
   };
-  variable_list r = Recurrence::apply(o[kInput].to(direction.compute), o[kInputWeight],
-                                      o[kHiddenWeight], copy(o[kInputBias]), copy(o[kHiddenBias]),
-                                      o[kHidden], present(o[kCell]), &direction);
+  variable_list r =
+      Recurrence::apply(o[kInput].to(direction.compute, false, !o[kInputWeight].requires_grad()),
+                        o[kInputWeight], o[kHiddenWeight], copy(o[kInputBias]),
+                        copy(o[kHiddenBias]), o[kHidden].clone(), copy(o[kCell]), &direction);
   r.resize(3);
   return {r[0], r[1], r[2]};
 }

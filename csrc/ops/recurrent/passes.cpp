@@ -18,7 +18,7 @@ namespace {
 // Without a history, the input's share is made for about this many rows at once, and stays cached.
 constexpr int64_t kRowsAtOnce = 512;
 // Packing the state's weight costs about as much as reading it in place does for this many rows.
-constexpr int64_t kFewestRowsToPack = 24;
+constexpr int64_t kFewestRowsToPack = 24;  // at most what `RecurrentStep::sums` may have
 // A step with fewer multiplications has no use for a second thread.
 constexpr int64_t kFewestProductsToShare = 32 << 10;
 
