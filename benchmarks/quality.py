@@ -3,6 +3,7 @@
 import argparse
 import copy
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 import gguf
@@ -124,13 +125,24 @@ def perplexity(options: argparse.Namespace) -> None:
         _heading(name, f"perplexity on {len(tokens)} tokens", "rise")
         expected = perplexity_of(model, tokens)
         _row("stock fp32", f"{expected:.3f}", "")
-        for label, bits in (("intel_ext int8", 8), ("intel_ext int4", 4), ("Q4_0 weights", None)):
-            if bits:
-                config = WeightOnly(bits=bits, group_size=32)
-                quantized = intel_ext.llm.optimize(model, quantization_config=config)
-            else:
-                quantized = rounded_as_q4_0(model)
+        other = torch.tensor(tokenizer(real_inputs.other_prose(), verbose=False).input_ids)
+        batches = [window[None] for window in other[: 2 * WINDOW].split(WINDOW)]
+        for label, config, samples in (
+            ("Dynamic", Dynamic(), None),
+            ("Static", Static(), batches),
+            ("SmoothQuant", SmoothQuant(), batches),
+            ("8-bit weights", WeightOnly(8), None),
+            ("4-bit weights", WeightOnly(4), None),
+            ("Q4_0 weights", None, None),
+        ):
+            quantized = (
+                intel_ext.quantize(model, config, samples) if config else rounded_as_q4_0(model)
+            )
             found = perplexity_of(quantized, tokens)
+            forms = (
+                Counter(q.scheme for q in intel_ext.explain(quantized).quantized) if samples else {}
+            )
+            label += "".join(f", {count} {form}" for form, count in forms.items())
             _row(label, f"{found:.3f}", f"{found / expected - 1:+.2%}")
 
 

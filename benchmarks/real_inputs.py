@@ -1,5 +1,6 @@
 """Real photographs and text that come with installed packages, so that nothing is downloaded."""
 
+import importlib.resources
 import random
 import re
 from pydoc_data.topics import topics
@@ -42,6 +43,14 @@ def paragraphs() -> list[str]:
     prose = (" ".join(b.split()) for b in blocks if re.fullmatch(r"[A-Z][^|]{80,}[.:]", b))
     # Topics share passages, and a passage seen before is too easy to predict.
     return list(dict.fromkeys(prose))
+
+
+def other_prose() -> str:
+    """Scikit-learn's descriptions of its data sets."""
+    folder = importlib.resources.files("sklearn.datasets.descr")
+    files = sorted((f for f in folder.iterdir() if f.name.endswith(".rst")), key=lambda f: f.name)
+    blocks = (block for file in files for block in file.read_text("utf-8").split("\n\n"))
+    return "\n".join(" ".join(b.split()) for b in blocks if re.fullmatch(r"[A-Z][^|]{80,}[.:]", b))
 
 
 def sentences(count: int, seed: int) -> list[str]:

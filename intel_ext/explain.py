@@ -16,7 +16,7 @@ from .inspection.difference import relative_difference
 from .inspection.rehearsal import rehearse
 from .inspection.report import FusedGroup, Left, Report
 from .nn.fused import _ACTIVATIONS, FusedConv, FusedLayer, FusedLinear
-from .nn.quantized import QuantizedEmbedding, QuantizedLayer
+from .nn.quantized import QuantizedEmbedding, QuantizedLayer, QuantizedStack
 from .optimize import check_model, torchscript
 from .quantization.errors import layer_errors
 
@@ -208,7 +208,7 @@ class _Survey:
         left, untraced = [entry for _, found, _ in scripts for entry in found], []
         for name, module in self.model.named_modules():
             kind = type(module).__name__
-            if isinstance(module, torch.jit.ScriptModule | QuantizedEmbedding):
+            if isinstance(module, torch.jit.ScriptModule | QuantizedEmbedding | QuantizedStack):
                 continue
             if module._modules and not isinstance(module, _LAYERS + _TAILS):
                 if id(module) in self.refusals:

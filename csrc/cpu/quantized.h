@@ -26,6 +26,19 @@ struct Grid {
   float zero;
 };
 
+// An element of over this many times its row's mean magnitude stays off that row's grid. With 16,
+// about one in a thousand of a language model's does, and each costs as much as eight others.
+inline constexpr int64_t kOutlierFactor = 16;
+
+// A row's list of them ends with a negative `input`.
+struct Outlier {
+  int32_t input;
+  float value;
+};
+
+// The room for one row's list.
+constexpr int64_t most_outliers(int64_t inputs) { return inputs / kOutlierFactor + 2; }
+
 // Floats to bytes.
 struct Rounding {
   Rows input;
@@ -34,8 +47,10 @@ struct Rounding {
   const float* smoothing;  // a factor for each column, or null
   uint8_t* out;
   int64_t out_stride;
-  const Grid* grid;  // or else each row gets the finest grid that holds it, in `row_grids`
-  Grid* row_grids;
+  // Or else each row gets the finest grid that holds all but its outliers, which become zeros.
+  const Grid* grid;
+  Grid* row_grids = nullptr;
+  Outlier* outliers = nullptr;
 };
 
 struct IntegerWeight {
@@ -63,7 +78,7 @@ struct IntegerConvolution {
   const Survey* survey;
   const float* weight_scales;
   const Grid* grid;
-  bool grid_per_row;
+  const Outlier* outliers;  // if given, there is a grid for each row
   // With these, the epilogue's `before` and `out` are bytes, whatever their dtype says.
   const Grid* before_grid;
   const Grid* out_grid;
@@ -78,10 +93,14 @@ struct WeightOnlyLinear {
   int64_t outputs;
   const uint8_t* levels;  // signed with eight bits
   int bits;
-  const uint16_t* scales;  // bf16, [panel][group][output]
-  const uint8_t* zeros;    // alike, and only with four bits
-  int64_t group_size;      // a multiple of kBlockInputs
-  bool rounds_input;       // to twice `bits`, a block at a time
+  const uint16_t* scales;  // [panel][group][output]
+  Dtype scale_dtype;
+  const uint8_t* zeros;  // alike, and only with four bits
+  int64_t group_size;    // a multiple of kBlockInputs
+  bool rounds_input;     // to twice `bits`, a block at a time
+  // If given, the weight is a stack of matrices, and this has the one for each row.
+  const int64_t* choices = nullptr;
+  int64_t matrices = 1;
 };
 
 }  // namespace intel_ext::cpu

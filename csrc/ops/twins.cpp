@@ -23,16 +23,19 @@ Operands rounded_operands(const Layer& layer) {
   return {input.to(compute).to(stock), weight.to(compute).to(stock), cast(bias, stock)};
 }
 
-// `y` has its channels on axis 1.
-at::Tensor normalize(const at::Tensor& y, const Epilogue& e) {
+}  // namespace
+
+at::Tensor normalize(const at::Tensor& y, const Epilogue& e, int64_t axes_after_channels) {
   if (!given(e.norm_mean)) return y;
+  if (y.dim() != axes_after_channels + 2) {
+    const at::Tensor batch = y.unsqueeze(0).flatten(0, -2 - axes_after_channels);
+    return normalize(batch, e, axes_after_channels).reshape_symint(y.sym_sizes());
+  }
   const at::ScalarType dtype = y.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
   return at::batch_norm(y, cast(e.norm_weight, dtype), cast(e.norm_bias, dtype),
                         cast(e.norm_mean, dtype), cast(e.norm_var, dtype), /*training=*/false,
                         /*momentum=*/0, e.norm_eps, at::globalContext().userEnabledCuDNN());
 }
-
-}  // namespace
 
 at::Tensor finish_tail(const char* op, at::Tensor y, const Layer& layer,
                        int64_t axes_after_channels) {
@@ -78,11 +81,7 @@ at::Tensor linear_twin(const Layer& layer) {
   const at::SymDimVector shape = linear_shape(layer.operands);
   check_layer(kLinear, layer, shape, shape.size() - 1);
   const auto [input, weight, bias] = rounded_operands(layer);
-  at::Tensor y = at::linear(input, weight, bias);
-  if (given(layer.epilogue.norm_mean)) {
-    y = normalize(y.unsqueeze(0).flatten(0, -2), layer.epilogue).reshape_symint(shape);
-  }
-  return finish_linear(y, layer);
+  return finish_linear(normalize(at::linear(input, weight, bias), layer.epilogue, 0), layer);
 }
 
 at::Tensor convolution_twin(const Layer& layer, const Geometry& geometry) {
@@ -94,7 +93,7 @@ at::Tensor convolution_twin(const Layer& layer, const Geometry& geometry) {
     x = x.contiguous(at::MemoryFormat::ChannelsLast);
   const at::Tensor y =
       stock_convolution(x, with_own_gradient_layout(weight), bias, geometry, shape);
-  const at::Tensor normalized = normalize(y, layer.epilogue);
+  const at::Tensor normalized = normalize(y, layer.epilogue, shape.axes);
   return finish_convolution(shape.batched ? normalized : normalized.squeeze(0), layer, geometry);
 }
 

@@ -14,6 +14,9 @@ INTEL_EXT_API at::Tensor convolution_twin(const Layer& layer, const Geometry& ge
 at::ScalarType stock_dtype(const Layer& layer);
 at::ScalarType stock_dtype(const at::Tensor& input, at::ScalarType compute);
 
+// The epilogue's norm.
+at::Tensor normalize(const at::Tensor& y, const Epilogue& epilogue, int64_t axes_after_channels);
+
 // The epilogue from `before` on, for a `y` that has the layer's own shape.
 at::Tensor finish_linear(at::Tensor y, const Layer& layer);
 at::Tensor finish_convolution(at::Tensor y, const Layer& layer, const Geometry& geometry);

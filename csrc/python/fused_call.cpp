@@ -222,9 +222,6 @@ class FusedCall {
       const auto quantized =
           form_->bind(&t[kOperands], call.layer(), if_any ? call.geometry() : window);
       if (!quantized) return {};
-      // Its autograd kernel, which only refuses a backward pass, is boxed.
-      std::optional<at::AutoDispatchBelowADInplaceOrView> below;
-      if (!ops::needs_gradient(*layer)) below.emplace();
       result = emit ? ops::quantized_cpu(*quantized, *emit) : ops::quantized_layer(*quantized);
     } else {
       // A trace must decide afresh for each input.

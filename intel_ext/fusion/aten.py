@@ -14,6 +14,7 @@ from torch.fx import Graph, Node
 
 from ..ops.fused_call import Policy
 from ..ops.lowering import CONVOLUTION_LAYER, LINEAR_LAYER, POLICY_FIELDS
+from ..ops.quantized_call import quantized_layer
 
 aten = torch.ops.aten
 
@@ -74,6 +75,20 @@ def _convolution(node: Node, a: dict[str, Any]) -> Spelling:
 @_rule(LAYER, aten.linear.default, LINEAR_LAYER)
 def _linear(node: Node, a: dict[str, Any]) -> Spelling:
     return F.linear, a["input"], a["weight"], a["bias"]
+
+
+@_rule(LAYER, torch.ops.intel_ext.quantized_layer.default)
+def _quantized(node: Node, a: dict[str, Any]) -> Spelling:
+    """Only the layer alone, as its module calls it."""
+    tail = "before_grid", "out_grid", "norm_mean", "before", "after"
+    if any(a[name] is not None for name in tail) or a["activation"] != "none":
+        return None
+    if a["channels_last"] or a["out_dtype"] is None:
+        return None
+    weight = a["weight"], a["weight_scale"], a["weight_zero"], a["input_grid"], a["smoothing"]
+    form = tuple(a["shape"]), a["group_size"], a["rounding"], a["out_dtype"]
+    window = *(tuple(a[name]) for name in ("stride", "padding", "dilation")), a["groups"]
+    return quantized_layer, a["input"], weight, a["bias"], form, window if len(form[0]) > 2 else ()
 
 
 @_rule(LAYER, aten.addmm.default, aten.mm.default)
@@ -207,6 +222,8 @@ def _arguments(node: Node) -> dict[str, Any]:
 
 def respell(graph: Graph) -> None:
     for node in list(graph.nodes):
+        if node.target is torch.ops.intel_ext.quantized_layer:  # as Dynamo has it
+            node.target = torch.ops.intel_ext.quantized_layer.default
         if node._erased or node.op != "call_function" or node.target not in RULES:
             continue
         arguments, inputs, keywords = _arguments(node), node.all_input_nodes, node.kwargs

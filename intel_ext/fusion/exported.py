@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from ..ops.quantized_call import Tensors
 from .aten import LAYER, RULES, respell
 from .group import OPERANDS, Group
 from .groups import fuse_groups
@@ -41,11 +42,13 @@ class _Written(enum.IntFlag):
 
 
 def _is_convolution(node: Node) -> bool:
+    if node.target is ours.quantized_layer.default:
+        return len(node.args[4]) > 2  # type: ignore[arg-type]
     return node.target in RULES and RULES[node.target][0] == LAYER and "conv" in str(node.target)
 
 
 def _reads_memory(node: Node) -> bool:
-    if node.target is operator.getitem:
+    if node.target in (operator.getitem, ours.quantized_layer.default):
         return False
     namespace, _, name = str(node.target).partition(".")
     return namespace != "aten" or name.startswith(_READ_MEMORY)
@@ -88,6 +91,18 @@ def _restore_layouts(graph: Graph) -> None:
             node.replace_all_uses_with(restored, lambda user: user is not restored)  # noqa: B023
 
 
+def _write_out_quantized(node: Node, group: Group, settings: dict[str, Any]) -> None:
+    form, g, parts = group.form, group.geometry, Tensors(*node.args[1])  # type: ignore[misc]
+    assert form is not None
+    if g:
+        lists = {name: list(getattr(g, name)) for name in ("stride", "padding", "dilation")}
+        settings.update(lists, groups=g.groups, channels_last=True)
+    weight = *parts[:3], list(form.shape), form.group_size, form.rounding
+    node.target = ours.quantized_layer.default
+    node.args = node.args[0], *weight, node.args[2], *parts[3:]
+    node.kwargs = {**settings, "out_dtype": form.dtype}
+
+
 def _write_out(node: Node, group: Group) -> None:
     geometry, tail, policy = group.geometry, group.tail, group.policy
     input, weight, bias, *rest = node.args
@@ -98,9 +113,10 @@ def _write_out(node: Node, group: Group) -> None:
         activation=tail.activation,
         activation_args=list(tail.activation_args),
         after_op=tail.after_op,
-        dtype=policy.dtype,
-        prepack=policy.prepack,
     )
+    if group.form:
+        return _write_out_quantized(node, group, settings)
+    settings.update(dtype=policy.dtype, prepack=policy.prepack)
     bits = {
         _Written.AS_WRITTEN: True,
         _Written.NARROW_RESULT: policy.narrow,

@@ -45,12 +45,16 @@ def _readers(value: Node, pools: tuple[Node, ...] = ()) -> list[_Reader] | None:
     return found
 
 
+def _is_stored(grid: Node) -> bool:
+    return grid.op in ("get_attr", "placeholder")
+
+
 def _common_grid(readers: list[_Reader]) -> Node | None:
     """A layer behind a pool saw only maxima, so its grid serves only those behind that pool."""
     for layer, operand, pools in readers:
         tensors = _static_tensors(layer)
         covers = all(other.pools[: len(pools)] == pools for other in readers)
-        if tensors and covers and operand == "input" and tensors.input_grid.op == "get_attr":
+        if tensors and covers and operand == "input" and _is_stored(tensors.input_grid):
             grid: Node = tensors.input_grid
             return grid
     return None
@@ -68,7 +72,7 @@ def hand_over_bytes(graph: Graph) -> None:
         if (common := _common_grid(readers)) is None:
             continue
         with graph.inserting_before(node):
-            grid = graph.node_copy(common)
+            grid = graph.node_copy(common) if common.op == "get_attr" else common
         _set(node, "out_grid", grid)
         for layer, operand, _ in readers:
             _set(layer, _GRID_OF[operand], grid)

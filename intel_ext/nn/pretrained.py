@@ -1,4 +1,4 @@
-"""Keeps quantized layers out of Hugging Face's folders, which load them as random weights.
+"""Keeps quantized layers out of those folders of Hugging Face's that would load random weights.
 
 Pickled models name `refuse`, which must stay where it is.
 """
@@ -13,9 +13,14 @@ _SAVE = "save_pretrained"
 
 def refuse(*args: object, **kwargs: object) -> NoReturn:
     raise RuntimeError(
-        "a quantized model cannot be written by save_pretrained or push_to_hub, since it would be "
-        "read back with random weights: use intel_ext.quantization.save(model, path)"
+        "a quantized model cannot be written by save_pretrained or push_to_hub here, since it "
+        "would be read back with random weights: use intel_ext.quantization.save(model, path)"
     )
+
+
+def saves_itself(module: nn.Module) -> bool:
+    """Whether it is a model of transformers that has our quantizer."""
+    return getattr(vars(module).get("hf_quantizer"), "is_intel_exts", False)
 
 
 def block_saving(module: nn.Module) -> None:
@@ -34,6 +39,9 @@ def refuse_if_saving() -> None:
     """
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_name == _SAVE and isinstance(frame.f_locals.get("self"), nn.Module):
+        saver = frame.f_locals.get("self") if frame.f_code.co_name == _SAVE else None
+        if isinstance(saver, nn.Module):
+            if saves_itself(saver) or hasattr(saver, "peft_config"):  # which saves only adapters
+                return
             refuse()
         frame = frame.f_back

@@ -9,22 +9,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..ops.quantized_call import quantized_layer
-from .pretrained import block_saving, refuse_if_saving
+from ..ops.quantized_call import dequantize, in_floats, quantized_experts, quantized_layer
+from ..ops.rounding import PANEL_OUTPUTS, round_weight
+from .lazy_weight import LazyWeight, read_only
+from .pretrained import refuse_if_saving
 
-TENSORS = ("weight_levels", "weight_scale", "weight_zero", "input_grid", "smoothing", "bias")
+WEIGHT_TENSORS = ("weight_levels", "weight_scale", "weight_zero", "input_order")
+TENSORS = (*WEIGHT_TENSORS, "input_grid", "smoothing", "bias")
 # What a layer's tensors mean. Layers that differ in these may have tensors of equal shapes.
 _SETTINGS = ("scheme", "rounding", "group_size", "weight_shape", "window")
 _RECORD_BYTES = 512  # one length for all, since distributed checkpoints load in place
-# Methods of a tensor that reach its memory without the dispatcher.
-_WRITERS = ("__setitem__", "apply_", "map_", "map2_")
-_SHARERS = ("__dlpack__", "share_memory_", "storage")
-_READERS = ("numpy", "tolist", "__array__", "__reduce_ex__", "__deepcopy__", "map_", "map2_")
-_NO_MEMORY = "a quantized layer's weight has no memory to share: clone() it"
 
 
 class QuantizedModule(nn.Module):
@@ -33,9 +29,12 @@ class QuantizedModule(nn.Module):
     weight_levels: Tensor
     weight_scale: Tensor
     weight_zero: Tensor | None
+    input_order: Tensor | None
     input_grid: Tensor | None
     smoothing: Tensor | None
     bias: Tensor | None
+    heads: tuple["QuantizedModule", ...] = ()  # that are tied to this embedding
+    adds_bias = False  # to a float layer that had none
 
     def __init__(
         self,
@@ -63,19 +62,82 @@ class QuantizedModule(nn.Module):
         self.transposed_weight = transposed_weight  # the float layer's was [inputs, outputs]
         self.training = False
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state["_buffers"].setdefault("input_order", None)
+        super().__setstate__(state)
+
     @property
     def weight(self) -> Tensor:
         """For code that reads the float layer's. It is computed when its elements are needed."""
         if torch._C._is_tracing() or torch.compiler.is_compiling():
             return self._float_weight()
-        shape = self.weight_shape[:: -1 if self.transposed_weight else 1]
-        like = self.anchor.new_empty(shape, device="meta")
-        return _LazyWeight(self._float_weight, like, self.anchor.device, self)
+        like = self.anchor.new_empty(self.weight_shape, device="meta")
+        like = like.mT.contiguous() if self.transposed_weight else like
+        lazy = LazyWeight(self._float_weight, like, self.anchor.device, self)
+        lazy._is_param = True  # for `get_parameter`
+        return lazy
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight":
-            raise _read_only()
-        super().__setattr__(name, value)
+        """A weight is assigned by code that ties weights, and is rounded as this one was."""
+        if name != "weight":
+            super().__setattr__(name, value)
+        elif not isinstance(value, Tensor) or value.shape != self.weight.shape:
+            raise read_only()
+        elif type(value) is not LazyWeight or not self._share(value.owner):
+            self._round(value)
+
+    def _share(self, other: "QuantizedModule | None") -> bool:
+        """Takes the other's weight, if its tensors can mean the same here."""
+        if other is None or other.weight_levels is self.weight_levels:
+            return other is not None
+        if not (self.group_size and other.group_size) or (
+            self.transposed_weight != other.transposed_weight
+        ):
+            return False
+        for name in (*WEIGHT_TENSORS, "weight_shape", "group_size", "weight_error"):
+            setattr(self, name, getattr(other, name))
+        return True
+
+    @torch.no_grad()
+    def _round(self, weight: Tensor) -> None:
+        """It may have more rows or fewer. Whole panels that it leaves as they are stay exact."""
+        weight = (weight.mT if self.transposed_weight else weight).to(self.anchor.device, copy=True)
+        if weight.shape[1:] != self.weight_shape[1:] or not weight.isfinite().all():
+            raise ValueError("a quantized layer's new weight must be finite, with rows as long")
+        matrix = weight.reshape(-1, *self._matrix_shape[1:])
+        rounded = round_weight(
+            matrix if self.smoothing is None else matrix / self.smoothing,
+            8 if self.weight_zero is None else 4,
+            self.group_size,
+            self._groups,
+        )
+        tensors = rounded.levels, rounded.scale, rounded.zero, None
+        if isinstance(self, QuantizedEmbedding):
+            panels = min(len(weight), self.weight_shape[0]) // PANEL_OUTPUTS
+            old, new = (w[: panels * PANEL_OUTPUTS] for w in (self._float_weight(), weight))
+            same = (old == new).view(panels, PANEL_OUTPUTS * old.shape[1]).all(1).nonzero()[:, 0]
+            for name, tensor in zip(WEIGHT_TENSORS, tensors, strict=True):
+                if tensor is not None:
+                    tensor[same] = getattr(self, name)[same]
+        tied = [head for head in self.heads if head.weight_levels is self.weight_levels]
+        for name, tensor in zip(WEIGHT_TENSORS, tensors, strict=True):
+            setattr(self, name, tensor)
+        self.weight_shape, self.weight_error = tuple(weight.shape), rounded.error
+        for head in tied:
+            head._share(self)
+
+    def _serves_as_linear(self, bias: Tensor | None) -> bool:
+        """Whether `_product` stands for `F.linear` with its weight and this bias."""
+        return False
+
+    @property
+    def _groups(self) -> int:
+        return int(self.window[3]) if self.window else 1
+
+    @property
+    def _matrix_shape(self) -> tuple[int, ...]:
+        """As the ops take it."""
+        return self.weight_shape
 
     @property
     def scheme(self) -> str:
@@ -86,17 +148,25 @@ class QuantizedModule(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.scheme}, shape={self.weight_shape}"
 
-    def _dequantized(self, rows: Tensor | None = None) -> Tensor:
+    def _dequantized(self) -> Tensor:
         stored = self.weight_levels, self.weight_scale, self.weight_zero
-        groups = self.window[3] if self.window else 1
-        weight: Tensor = torch.ops.intel_ext.dequantize(
-            *stored, self.weight_shape, self.group_size, groups, rows
+        weight: Tensor = dequantize(stored, self._matrix_shape, self.group_size, self._groups)
+        if self.input_order is not None:
+            weight = weight.index_select(1, self.input_order.argsort())
+        return (weight if self.smoothing is None else weight * self.smoothing).view(
+            self.weight_shape
         )
-        return weight if self.smoothing is None else weight * self.smoothing
 
     def _float_weight(self) -> Tensor:
         weight = self._dequantized().to(self.dtype)
-        return weight.t().contiguous() if self.transposed_weight else weight
+        return weight.mT.contiguous() if self.transposed_weight else weight
+
+    def _check_is_frozen(self) -> None:
+        if self.training and self.anchor.requires_grad and torch.is_grad_enabled():
+            raise RuntimeError(
+                "a quantized weight cannot be trained: freeze its layer, or leave that in floats "
+                "with the config's skip"
+            )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """A change of dtype is for the result and the bias. Scales and grids keep theirs."""
@@ -169,17 +239,26 @@ def _record(state: Tensor) -> dict[str, Any]:
     return {name: record[name] for name in _SETTINGS} | numbers
 
 
-def protect(model: nn.Module) -> None:
-    """Has every module with a quantized layer below it refuse `save_pretrained` and its kin."""
-    for module in model.modules():
-        if any(isinstance(below, QuantizedModule) for below in module.modules()):
-            block_saving(module)
-
-
 class QuantizedLayer(QuantizedModule):
     """A linear layer or a convolution."""
 
     def forward(self, input: Tensor) -> Tensor:
+        return self._product(input)
+
+    def _product(self, input: Tensor) -> Tensor:
+        self._check_is_frozen()
+        result: Tensor = quantized_layer(*self._operands(input))
+        return result
+
+    def _unrounded(self, input: Tensor) -> Tensor:
+        """What it would give in float32 if only its weight were rounded."""
+        result: Tensor = in_floats(*self._operands(input))
+        return result
+
+    def _operands(self, input: Tensor) -> tuple[Any, ...]:
+        order = self.input_order
+        if order is not None and input.shape[-1] == self.weight_shape[1]:  # or the op will raise
+            input = input.index_select(-1, order)
         weight = (
             self.weight_levels,
             self.weight_scale,
@@ -188,114 +267,63 @@ class QuantizedLayer(QuantizedModule):
             self.smoothing,
         )
         form = self.weight_shape, self.group_size, self.rounding, self.dtype
-        result: Tensor = quantized_layer(input, weight, self.bias, form, self.window)
-        return result
+        return input, weight, self.bias, form, self.window
 
-    def _unrounded(self, input: Tensor) -> Tensor:
-        """What it would give in float32 if only its weight were rounded."""
-        bias = None if self.bias is None else self.bias.float()
-        operands = input.float(), self._dequantized(), bias
-        result: Tensor
-        if self.window:
-            stride, padding, dilation, groups = self.window
-            result = torch.ops.intel_ext.convolution(
-                *operands, stride, padding, dilation, groups=groups
-            )
-        else:
-            result = F.linear(*operands)
-        return result
+    def _serves_as_linear(self, bias: Tensor | None) -> bool:
+        # A static layer's grid was not made for another input.
+        return self.rounding != "static" and not self.transposed_weight and bias is self.bias
 
 
 class QuantizedEmbedding(QuantizedModule):
     def forward(self, input: Tensor) -> Tensor:
-        rows = self._dequantized(input.reshape(-1))
+        self._check_is_frozen()
+        stored = self.weight_levels, self.weight_scale, self.weight_zero
+        rows: Tensor = dequantize(stored, self.weight_shape, self.group_size, 1, input.reshape(-1))
         rows = rows if self.factor == 1 else rows * self.factor
         return rows.to(self.dtype).reshape(*input.shape, self.weight_shape[1])
 
 
-class _LazyWeight(Tensor):
-    """A weight, or a view of one. It refuses writes, and its shape and dtype cost nothing."""
+class QuantizedStack(QuantizedModule):
+    """One matrix of each expert: [expert, output, input]."""
 
-    _compute: Callable[[], Tensor]
-    _owner: QuantizedModule | None  # unless it is a view
+    @property
+    def _groups(self) -> int:
+        return self.weight_shape[0]
 
-    @staticmethod
-    def __new__(
-        cls: Any,
-        compute: Callable[[], Tensor],
-        like: Tensor,
-        device: torch.device,
-        owner: QuantizedModule | None = None,
-    ) -> "_LazyWeight":
-        self: _LazyWeight = Tensor._make_wrapper_subclass(
-            cls, like.shape, like.stride(), dtype=like.dtype, device=device
-        )
-        self._compute, self._owner = compute, owner
-        # `to_dlpack` and `other.data = weight` ask no Python code, and would get a null pointer.
-        if forbid := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
-            forbid(torch._C._storage_address(self), _NO_MEMORY)  # type: ignore[attr-defined]
-        else:  # an older torch
-            torch._C._set_throw_on_mutable_data_ptr(self)
-        return self
+    @property
+    def _matrix_shape(self) -> tuple[int, ...]:
+        experts, outputs, inputs = self.weight_shape
+        return experts * outputs, inputs
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return repr(self._compute())
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and not kwargs and type(args[1]) is cls:
-            owner: Any = args[1]._owner
-            bias = args[2] if len(args) > 2 else None
-            # A static layer's grid was not made for this input.
-            fits = isinstance(owner, QuantizedLayer) and owner.rounding != "static"
-            if fits and not owner.transposed_weight and bias is owner.bias:
-                return owner.forward(args[0])
-        name = getattr(func, "__name__", "")
-        if type(args[0] if args else None) is cls:
-            if name in _WRITERS or func == Tensor.data.__set__:  # type: ignore[attr-defined]
-                raise _read_only()
-            if name in _SHARERS:
-                raise RuntimeError(_NO_MEMORY)
-            if name == "data_ptr":  # as on the meta device, for code that looks for ties
-                return 0
-        if name in _READERS:
-            args = tuple(a._compute() if type(a) is cls else a for a in args)
-        with torch._C.DisableTorchFunctionSubclass():
-            result = func(*args, **kwargs or {})
-        if name in ("numpy", "__array__") and not result.flags.owndata:
-            result.flags.writeable = False
+    def forward(self, rows: Tensor, choices: Tensor) -> Tensor:
+        """Neighbouring rows that have one expert read its matrix once."""
+        self._check_is_frozen()
+        stored = self.weight_levels, self.weight_scale, self.weight_zero
+        form = self._matrix_shape, self.group_size, self._groups, self.rounding
+        result: Tensor = quantized_experts(rows, choices, stored, *form)
         return result
 
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        for index, argument in enumerate(func._schema.arguments):
-            if argument.alias_info is not None and argument.alias_info.is_write:
-                written = args[index] if index < len(args) else (kwargs or {}).get(argument.name)
-                if any(type(leaf) is cls for leaf in tree_leaves(written)):
-                    raise _read_only()
-        if func is torch.ops.aten.detach.default:  # also `.data`
-            return cls(args[0]._compute, args[0], args[0].device, args[0]._owner)
-        computed: list[Tensor] = []
 
-        def compute(lazy: _LazyWeight) -> Tensor:
-            computed.append(lazy._compute())
-            return computed[-1]
+class QuantizedExperts(nn.Module):
+    """Transformers' interface for the experts of a mixture, with a stack for each 3-D weight."""
 
-        # The schema cannot tell: `reshape` and `to` give a view only at times.
-        def guarded(result: Tensor) -> Tensor:
-            if not any(torch._C._is_alias_of(result, weight) for weight in computed):  # type: ignore[attr-defined]
-                return result
-            if func._schema.is_mutable:  # `set_`
-                raise _read_only()
-            return cls(lambda: result, result, result.device)
+    def forward(
+        self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    ) -> Tensor:
+        choices, order = torch.sort(top_k_index.reshape(-1).long())
+        tokens = order // top_k_index.shape[-1]
+        rows = hidden_states.index_select(0, tokens)
+        if self.has_gate:
+            rows = self._apply_gate(self._project("gate_up_proj", rows, choices))
+        else:
+            rows = self.act_fn(self._project("up_proj", rows, choices))
+        rows = self._project("down_proj", rows, choices)
+        if getattr(self, "has_post_expert_norm", False):
+            rows = self._apply_post_expert_norm(rows, choices)
+        rows = rows.float() * top_k_weights.reshape(-1, 1).index_select(0, order)
+        sums = torch.zeros_like(hidden_states, dtype=rows.dtype).index_add(0, tokens, rows)
+        return sums.to(hidden_states.dtype)
 
-        args, kwargs = tree_map_only(cls, compute, (args, kwargs))
-        return tree_map_only(Tensor, guarded, func(*args, **kwargs or {}))
-
-
-def _read_only() -> RuntimeError:
-    return RuntimeError(
-        "a quantized layer's weight cannot be written to: edit the float model, and quantize it"
-    )
+    def _project(self, name: str, rows: Tensor, choices: Tensor) -> Tensor:
+        result: Tensor = getattr(self, name)(rows, choices)
+        return result + getattr(self, name + "_bias")[choices] if self.has_bias else result

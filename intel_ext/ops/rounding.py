@@ -83,13 +83,23 @@ def _four_bits(groups: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return levels, scale.bfloat16(), zero.to(torch.uint8), (levels - zero) * scale
 
 
-def _in_panels(by_output: Tensor) -> Tensor:
+def in_panels(by_output: Tensor) -> Tensor:
     """[output][x]... as [panel][x][output]..."""
     return torch.unflatten(by_output, 0, (-1, PANEL_OUTPUTS)).transpose(1, 2)
 
 
+def stored_levels(levels: Tensor, bits: int) -> Tensor:
+    """Of int8 [output][input], in whole panels and blocks."""
+    quads = torch.unflatten(levels, 1, (-1, 4))
+    if bits == 4:
+        quads = quads.view(torch.uint8)
+        quads = quads[:, 0::2] | quads[:, 1::2] << 4
+    return in_panels(quads)
+
+
 def round_weight(weight: Tensor, bits: int, group_size: int, groups: int = 1) -> RoundedWeight:
-    """`group_size` is 0 for a scale for each output, and `groups` are a convolution's."""
+    """`group_size` is 0 for a scale for each output, and `groups` a convolution's, or a stack's
+    matrices."""
     matrix = weight.detach().movedim(1, -1).flatten(1)
     inputs = matrix.shape[1]
     padded = inputs + -inputs % BLOCK_INPUTS
@@ -99,7 +109,9 @@ def round_weight(weight: Tensor, bits: int, group_size: int, groups: int = 1) ->
     rounder = _four_bits if bits == 4 else _eight_bits
     if not group_size:
         rounder = partial(_by_output, taps=inputs // weight.shape[1], channels=weight.shape[1])
-    levels, scales, zeros = [], [], []
+    # Filled in place: results kept among each piece's temporaries would scatter the heap.
+    stored: list[Tensor] = []
+    panels, done = groups * -(-len(matrix) // (groups * PANEL_OUTPUTS)), [0, 0, 0]
     missed = total = 0.0
     for piece in (piece for group in matrix.chunk(groups) for piece in group.split(rows)):
         sides = 0, -inputs % size if size else padded - inputs, 0, -len(piece) % PANEL_OUTPUTS
@@ -110,16 +122,15 @@ def round_weight(weight: Tensor, bits: int, group_size: int, groups: int = 1) ->
         missed += float(torch.dist(rounded, exact)) ** 2
         total += float(exact.norm()) ** 2
 
-        quads = level.flatten(1)[:, :padded].to(torch.int8).unflatten(1, (-1, 4))
-        if zero is not None:
-            quads = quads.view(torch.uint8)
-            quads = quads[:, 0::2] | quads[:, 1::2] << 4
-            zeros.append(_in_panels(zero.squeeze(2)))
-        levels.append(_in_panels(quads))
-        scales.append(_in_panels(scale.squeeze(2)) if group_size else scale[: len(piece)])
-    return RoundedWeight(
-        torch.cat(levels).contiguous(),
-        torch.cat(scales).contiguous(),
-        torch.cat(zeros).contiguous() if zeros else None,
-        (missed / total) ** 0.5 if total else 0.0,
-    )
+        parts = [stored_levels(level.flatten(1)[:, :padded].to(torch.int8), bits)]
+        parts.append(in_panels(scale.squeeze(2)) if group_size else scale[: len(piece)])
+        parts += [] if zero is None else [in_panels(zero.squeeze(2))]
+        stored = stored or [
+            part.new_empty(panels if part.dim() > 1 else len(matrix), *part.shape[1:])
+            for part in parts
+        ]
+        for index, part in enumerate(parts):
+            stored[index].narrow(0, done[index], len(part)).copy_(part)
+            done[index] += len(part)
+    error = (missed / total) ** 0.5 if total else 0.0
+    return RoundedWeight(stored[0], stored[1], stored[2] if bits == 4 else None, error)

@@ -8,14 +8,14 @@ import torch
 from torch import nn
 
 from .. import _C
-from ..nn.quantized import QuantizedEmbedding, QuantizedLayer
+from ..nn.quantized import QuantizedEmbedding, QuantizedModule
 
 
 def own_weights(module: nn.Module) -> Iterator[torch.Tensor]:
     """The module's own tensors that a convolution or linear layer could take as its weight."""
     if isinstance(module, nn.Embedding | nn.EmbeddingBag | QuantizedEmbedding):
         return
-    if isinstance(module, QuantizedLayer):
+    if isinstance(module, QuantizedModule):
         yield module.weight_levels
         return
     for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):

@@ -18,6 +18,7 @@ from torch import nn
 from .. import _C
 from ..fusion.pooling import max_pool2d
 from ..fusion.vocabulary import RANK_CHECKS, check, is_native_op, unpack
+from ..ops.quantized_call import dequantize, quantized_experts
 from .indexing import getitem, setitem
 from .layers import LAYOUT_SPELLINGS
 from .overloads import calculate, call
@@ -328,6 +329,16 @@ def _normalize(builder: Builder, input: Any, p: Any = 2.0, dim: Any = 1, eps: An
 @_spells_wrapper(max_pool2d)
 def _max_pool(builder: Builder, name: str, input: Any, kernel: Any, stride: Any, *rest: Any) -> Any:
     return call(builder, name, input, kernel, [] if stride is None else stride, *rest[:-1])
+
+
+@_spells(dequantize)
+def _dequantize(builder: Builder, weight: Any, *rest: Any) -> Any:
+    return call(builder, "intel_ext::dequantize", *weight, *rest)
+
+
+@_spells(quantized_experts)
+def _experts(builder: Builder, input: Any, choices: Any, weight: Any, *form: Any) -> Any:
+    return call(builder, "intel_ext::quantized_experts", input, choices, *weight, *form)
 
 
 def _native(name: str, builder: Builder, /, *args: Any, **kwargs: Any) -> Any:

@@ -13,7 +13,10 @@ from .preparation import (
     get_weight_only_quant_qconfig_mapping,
     prepare,
 )
+from .registration import register as _register
 from .storage import load, save
+
+_register()
 
 __all__ = ["Dynamic", "SmoothQuant", "Static", "WeightOnly", "load", "save"]
 # IPEX's spellings: see docs/migrating.md.

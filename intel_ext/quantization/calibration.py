@@ -9,13 +9,20 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from ..inspection.rehearsal import as_arguments, rehearse
-from .candidates import Candidate
+from .candidates import Candidate, window_of
 from .configs import Config, SmoothQuant, Static
 
 _BINS = 4096
 _LIMITS_TRIED = 200
 # Keeps a channel that calibration never excited from being scaled up without bound.
 _LEAST_SHARE = 1e-3
+# A layer's loss is measured on about this many rows of its input, and on its largest few.
+_SAMPLED_ROWS = 96
+_LARGEST_ROWS = 4
+# The RMS error, from rounding its input, above which a layer gets a finer form. An input without
+# outliers costs 1%. A convolution's next form is floats, which is a larger step.
+_MOST_LINEAR_LOSS = 0.03
+_MOST_CONVOLUTION_LOSS = 0.15
 _NAMES_SHOWN = 4
 _A_BATCH = "a tensor, a tuple of arguments or a dict of keywords, with the labels left out"
 
@@ -25,6 +32,7 @@ class InputRounding:
     grid: Tensor  # (scale, zero)
     means: Tensor  # of each channel
     smoothing: Tensor | None
+    loses_much: bool = False
 
 
 def _grid(low: float, high: float) -> Tensor:
@@ -34,8 +42,54 @@ def _grid(low: float, high: float) -> Tensor:
     return torch.tensor([scale, round(-low / scale)], dtype=torch.float32, device="cpu")
 
 
+class Sample:
+    """Rows from all over a layer's inputs, and the largest ones."""
+
+    def __init__(self) -> None:
+        self.spread = self.largest = torch.empty(0, device="cpu")
+        self.keys = torch.empty(0, device="cpu")  # random, one for each of `spread`
+        self.calls = 0
+
+    def add(self, rows: Tensor) -> None:
+        self.calls += 1
+        generator = torch.Generator().manual_seed(self.calls)
+        keys = torch.rand(len(rows), generator=generator, device="cpu")
+        keys, picks = keys.topk(min(_SAMPLED_ROWS, len(keys)))
+        keys, spread = torch.cat([self.keys, keys]), torch.cat([self.spread, rows[picks]])
+        self.keys, picks = keys.topk(min(_SAMPLED_ROWS, len(keys)))
+        self.spread = spread[picks]
+        self.largest = _largest(torch.cat([self.largest, _largest(rows)]))
+
+    def loses_much(self, candidate: Candidate, grid: Tensor, smoothing: Tensor | None) -> bool:
+        """Each row counts alike, so that a few huge ones do not hide that the rest are lost.
+
+        Nor does what all of a linear layer's rows share, such as the offset of logits.
+        """
+        window = window_of(candidate.module)
+        # One clipped token can spoil all that attend to it. One pixel spoils little.
+        rows = self.spread if window else torch.cat([self.spread, self.largest])
+        step = grid[0] if smoothing is None else grid[0] / smoothing
+        missed = ((rows / step + grid[1]).round().clamp(0, 255) - grid[1]) * step - rows
+        groups, weight = window[3] if window else 1, candidate.weight.detach().float().cpu()
+        matrices = weight.movedim(1, -1).reshape(groups, -1, weight.shape[1])
+        sizes, errors = (
+            (x.view(len(x), groups, -1).transpose(0, 1) @ matrices.mT).norm(dim=(0, 2))
+            for x in (rows if window else rows - self.spread.median(0).values, missed)
+        )
+        losses = (errors / sizes.clamp(min=sizes.median())).nan_to_num(0, 0)
+        most = _MOST_CONVOLUTION_LOSS if window else _MOST_LINEAR_LOSS
+        return float(losses.square().mean().sqrt()) > most
+
+
+def _largest(rows: Tensor) -> Tensor:
+    peaks = torch.maximum(rows.amax(1), -rows.amin(1))
+    return rows[peaks.topk(min(_LARGEST_ROWS, len(rows))).indices]
+
+
 class Observer:
     """A forward pre-hook. It keeps each channel's range and sum, and on request a histogram."""
+
+    sample: Sample | None = None
 
     def __init__(self, candidate: Candidate, config: Config) -> None:
         self.name = candidate.name
@@ -62,6 +116,8 @@ class Observer:
         self.ranges = low, high
         self.sums = self.sums + rows.sum(0, dtype=torch.float64)
         self.rows += len(rows)
+        self.sample = self.sample or Sample()
+        self.sample.add(rows)
         peak = float(torch.maximum(-low, high).max())
         if self.counts is not None and peak > 0:
             self._count(self.counts, rows, peak)
@@ -86,12 +142,12 @@ class Observer:
         best = (errors @ counts).argmin()
         return float(lows[best]), float(highs[best])
 
-    def choose(self, weight: Tensor, config: Config) -> InputRounding | None:
+    def choose(self, candidate: Candidate, config: Config) -> InputRounding | None:
         """None if it has seen nothing."""
         if self.ranges is None:
             return None
         lows, highs = self.ranges
-        smoothing = None
+        weight, smoothing = candidate.weight, None
         if isinstance(config, SmoothQuant) and weight.dim() == 2:
             peaks = torch.maximum(-lows, highs), weight.detach().abs().amax(0).float().cpu()
             inputs, weights = ((p / p.max()).nan_to_num(1).clamp(min=_LEAST_SHARE) for p in peaks)
@@ -100,7 +156,10 @@ class Observer:
         low, high = min(float(lows.min()), 0), max(float(highs.max()), 0)
         if self.counts is not None and self.reach:
             low, high = self._best_range(self.counts, low, high)
-        return InputRounding(_grid(low, high), (self.sums / self.rows).float(), smoothing)
+        grid = _grid(low, high)
+        with torch.autocast("cpu", enabled=False):
+            loses_much = bool(self.sample and self.sample.loses_much(candidate, grid, smoothing))
+        return InputRounding(grid, (self.sums / self.rows).float(), smoothing, loses_much)
 
 
 class Samples:
@@ -131,6 +190,11 @@ def needs_calibration(config: Config) -> bool:
     return isinstance(config, Static | SmoothQuant)
 
 
+def calibrated(candidates: list[Candidate], config: Config) -> list[Candidate]:
+    """Each expert sees too few rows for that."""
+    return [c for c in candidates if needs_calibration(config) and not c.is_stack]
+
+
 def chosen_roundings(
     caller: str,
     candidates: list[Candidate],
@@ -155,10 +219,8 @@ def chosen_roundings(
             f"{caller}: calibration gave {listed(idle)} nothing but zeros, so every input would "
             "be rounded to zero: use real inputs, or skip such layers"
         )
-    pairs = zip(candidates, observers, strict=True)
-    return {
-        c.name: chosen for c, observer in pairs if (chosen := observer.choose(c.weight, config))
-    }
+    pairs = zip(calibrated(candidates, config), observers, strict=True)
+    return {c.name: chosen for c, observer in pairs if (chosen := observer.choose(c, config))}
 
 
 def _call(
@@ -190,6 +252,7 @@ def calibrate(
             f"quantize: calibration must be an iterable of batches, such as a list or a "
             f"DataLoader, but got {type(batches).__name__}. A batch is {_A_BATCH}"
         )
+    candidates = calibrated(candidates, config)
     observers = [Observer(candidate, config) for candidate in candidates]
     modes = [(module, module.training) for module in model.modules()]
     samples, hooks = Samples(), []

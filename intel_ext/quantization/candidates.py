@@ -1,19 +1,30 @@
 """Which of a model's layers can be quantized, judged by what they compute."""
 
+import dis
+import inspect
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..nn.derived import can_derive_from
+from ..nn.quantized import TENSORS
 from .configs import Config, Dynamic, WeightOnly
 
 # Groups with fewer inputs, as a depthwise convolution's, are faster in floats.
 _FEWEST_GROUP_INPUTS = 16
 # Smaller tables, such as those of positions, save little memory.
-_FEWEST_EMBEDDINGS = 4096
+FEWEST_TOKENS = 4096
+# What a quantized layer has on the instance, and would take from a subclass that it keeps.
+_OUR_NAMES = {
+    *TENSORS, "anchor", "factor", "weight_shape", "group_size", "rounding", "dtype", "window",
+    "weight_error", "transposed_weight", "scheme", "heads", "adds_bias", "_product", "_operands",
+    "_round", "_share", "_groups",
+} - {"bias"}  # fmt: skip
 _PRODUCTS = {"addmm", "mm"}
 _BESIDE_A_PRODUCT = {"view", "_unsafe_view", "t", "transpose", "permute", "add", "detach"}
 _OF_AN_EMBEDDING = {"embedding", "mul", "_to_copy", "detach"}
@@ -25,11 +36,25 @@ class Candidate:
     module: Any
     transposed: bool = False  # its weight is [inputs, outputs]
     factor: float = 1.0  # that an embedding multiplies its rows by
+    parameter: str = "weight"  # or else the name of a stack of experts
+
+    @property
+    def stored(self) -> Tensor:
+        stored: Tensor = getattr(self.module, self.parameter)
+        return stored
 
     @property
     def weight(self) -> Tensor:
-        weight: Tensor = self.module.weight
-        return weight.t() if self.transposed else weight
+        return self.stored.mT if self.transposed else self.stored
+
+    @property
+    def is_stack(self) -> bool:
+        return self.parameter != "weight"
+
+    @property
+    def replaced(self) -> Any:
+        """The module, or for a stack the parameter."""
+        return self.stored if self.is_stack else self.module
 
     @property
     def channels(self) -> int:
@@ -110,14 +135,77 @@ def _embedding_factor(module: Any) -> float | None:
         return None
 
 
-def _candidate(name: str, module: nn.Module, config: Config) -> Candidate | None:
+def _is_closed(module: nn.Module) -> bool:
+    """Whether its `forward` does the same on every call, so that one call shows all of it."""
+    cls = type(module)
+    for forward in (vars(c)["forward"] for c in cls.__mro__ if "forward" in vars(c)):
+        if any(forward is c.forward for c in (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d)):
+            return True
+        if type(forward) is not FunctionType or len(inspect.signature(forward).parameters) != 2:
+            return False
+        code = forward.__code__
+        if {*code.co_freevars} - {"__class__"} or any(
+            step.opcode in dis.hasjrel or step.opname.startswith(("STORE_ATTR", "STORE_GLOBAL"))
+            for step in dis.get_instructions(code)
+        ):
+            return False
+        for name in set(code.co_names) - {"weight", "bias", "forward", "to", "float", "type"}:
+            value = getattr(module, name, forward.__globals__.get(name))
+            is_size = type(value) is int and value in module.weight.shape  # type: ignore[operator]
+            is_factor = isinstance(module, nn.Embedding) and isinstance(value, float | Tensor)
+            is_torchs = isinstance(value, ModuleType) and value.__name__.split(".")[0] == "torch"
+            if not (is_size or is_factor or is_torchs) and (
+                hasattr(module, name) or name in forward.__globals__
+            ):
+                return False
+        if "forward" not in code.co_names:
+            break
+    return True
+
+
+def keeps_forward(module: nn.Module) -> bool:
+    """A subclass may have arguments and switches. Its quantized layer then runs its code."""
+    return isinstance(module, nn.Linear) and not _is_closed(module)
+
+
+def _has_own_forward(module: nn.Module) -> bool:
+    """On the instance. That of accelerate's hooks is put on the new layer too."""
+    hooked = getattr(vars(module).get("_old_forward"), "__func__", None) is type(module).forward
+    return "forward" in vars(module) and not (hooked and "_hf_hook" in vars(module))
+
+
+def _is_float_weight(weight: object) -> bool:
+    return type(weight) is nn.Parameter and weight.is_floating_point() and weight.numel() > 0
+
+
+def stacks_of(name: str, module: Any) -> list[Candidate]:
+    """If it is written to transformers' interface for experts, its two 3-D weights."""
+    code = getattr(type(module).forward, "__code__", None)
+    if "experts_interface" not in getattr(code, "co_freevars", ()) or "forward" in vars(module):
+        return []
+    names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+    weights = [module._parameters.get(own) for own in names]
+    if getattr(module, "_is_expert_parallel", False) or not all(map(_is_float_weight, weights)):
+        return []
+    return [
+        Candidate(f"{name}.{own}".lstrip("."), module, module.is_transposed, parameter=own)
+        for own in names
+    ]
+
+
+def candidate_of(name: str, module: Any, config: Config) -> Candidate | None:
     weight = module._parameters.get("weight")
-    if type(weight) is not nn.Parameter or not weight.is_floating_point() or not weight.numel():
+    if not _is_float_weight(weight) or not can_derive_from(type(module)):
         return None
-    if module._modules or "forward" in vars(module):
+    if module._modules or _has_own_forward(module):
         return None
     if has_extra_state(module):  # which a quantized layer would lose
         return None
+    if not _is_closed(module):
+        # Calibration sees the module's input, which need not be the product's.
+        is_static = not isinstance(config, Dynamic | WeightOnly)
+        if is_static or not keeps_forward(module) or _OUR_NAMES & set(dir(module)):
+            return None
     forward = type(module).forward
     if isinstance(module, nn.Embedding):
         if not isinstance(config, WeightOnly) or module.max_norm is not None:
@@ -140,36 +228,52 @@ def _candidate(name: str, module: nn.Module, config: Config) -> Candidate | None
     return Candidate(name, module, transposed=True) if _is_affine(module, weight.t()) else None
 
 
-def find_candidates(caller: str, model: nn.Module, config: Config) -> list[Candidate]:
+def modules_to_try(caller: str, model: nn.Module, config: Config) -> dict[str, nn.Module]:
     named = list(model.named_modules(remove_duplicate=False))
-    skipped: set[nn.Module] = set()
+    skipped: list[nn.Module] = []
     for pattern in config.skip:
         matched = [
             module for name, module in named if name == pattern or fnmatchcase(name, pattern)
         ]
         if not matched:
             raise ValueError(f"{caller}: skip has {pattern!r}, but no module has such a name")
-        skipped.update(below for module in matched for below in module.modules())
-    # It passes its child's weight to a stock op.
-    skipped.update(m.out_proj for _, m in named if isinstance(m, nn.MultiheadAttention))
+        skipped += matched
+    for _, module in named:
+        if isinstance(module, nn.MultiheadAttention):  # it passes its child's weight to a stock op
+            skipped.append(module.out_proj)
+        adapters = getattr(type(module), "adapter_layer_names", ())  # PEFT's, which are trained
+        skipped += [child for name, child in module.named_children() if name in adapters]
+    below = {module for root in skipped for module in root.modules()}
+    return {name: module for name, module in model.named_modules() if module not in below}
 
+
+def candidates_among(
+    model: nn.Module, modules: dict[str, nn.Module], config: Config
+) -> list[Candidate]:
+    found = []
+    for name, module in modules.items():
+        own = candidate_of(name, module, config)
+        found += [own] if own else stacks_of(name, module)
+    heads = {id(c.stored) for c in found if not c.is_embedding}
+    taken = {c.module for c in found}
+    # A table that a float layer shares would only be kept twice.
+    kept = {id(p) for m in model.modules() if m not in taken for p in m.parameters(recurse=False)}
+    return [
+        c
+        for c in found
+        if not c.is_embedding
+        or (id(c.stored) not in kept and (len(c.weight) >= FEWEST_TOKENS or id(c.stored) in heads))
+    ]
+
+
+def find_candidates(caller: str, model: nn.Module, config: Config) -> list[Candidate]:
+    modules = modules_to_try(caller, model, config)
     if isinstance(model, torch.jit.ScriptModule):
         raise TypeError(
             f"{caller}: a script module cannot be quantized: quantize first, then trace"
         )
     if name := next((name for name, p in model.named_parameters() if p.is_meta), None):
         raise ValueError(f"{caller}: {name!r} is on the meta device, and has no values to round")
-    found = [
-        candidate
-        for name, module in model.named_modules()
-        if module not in skipped and (candidate := _candidate(name, module, config))
-    ]
-    heads = {id(c.module.weight) for c in found if not c.is_embedding}
-    found = [
-        c
-        for c in found
-        if not c.is_embedding or len(c.weight) >= _FEWEST_EMBEDDINGS or id(c.weight) in heads
-    ]
-    if not found:
+    if not (found := candidates_among(model, modules, config)):
         raise ValueError(f"{caller}: the model has no float layer that {config} applies to")
     return found

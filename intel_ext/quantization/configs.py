@@ -1,10 +1,10 @@
 """The ways to quantize a model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
-from .weights import BLOCK_INPUTS
+from ..ops.rounding import BLOCK_INPUTS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +18,12 @@ class Config:
         if not isinstance(names, Sequence | set) or not all(isinstance(n, str) for n in names):
             raise TypeError(f"{self._name}: skip must be a list of names, but got {self.skip!r}")
         object.__setattr__(self, "skip", tuple(names))
+
+    # With these two, it is a `quantization_config` to transformers.
+    quant_method = "intel_ext"
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": self.quant_method, "config": self._name, **asdict(self)}
 
     @property
     def _name(self) -> str:

@@ -1,24 +1,19 @@
-"""`quantize`: arguments, the order of steps, and putting the new layers into the model."""
+"""`quantize`: arguments, the order of steps, and the form that each layer gets."""
 
 import warnings
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from ..capture import runner
-from ..capture.tracer.recording import is_constant
-from ..fusion import Options
-from ..inspection.reach import hook_tables
-from ..nn.quantized import QuantizedEmbedding, QuantizedLayer, QuantizedModule, protect
-from ..optimize import apply_options, check_model, check_skip_padding
-from ..optimize.copying import copy_model
+from ..nn.quantized import QuantizedEmbedding, QuantizedLayer, QuantizedModule, QuantizedStack
+from ..ops.rounding import BLOCK_INPUTS, RoundedWeight, round_weight
+from ..optimize import check_model, check_skip_padding
+from .assembly import Layers, assemble
 from .calibration import InputRounding, calibrate, needs_calibration
-from .candidates import Candidate, find_candidates, window_of
+from .candidates import FEWEST_TOKENS, Candidate, find_candidates, window_of
 from .configs import Config, WeightOnly
-from .weights import BLOCK_INPUTS, RoundedWeight, round_weight
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -71,22 +66,35 @@ def convert_layers(
     inplace: bool,
     skip_padding: bool = False,
 ) -> Model:
-    """With `inputs`, only the layers that it names."""
-    tables = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
-    shared: dict[Any, RoundedWeight] = {}  # so that tied weights stay tied
-    layers = {}
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-        for c in candidates:
-            if inputs is None or c.name in inputs:
-                is_table = id(c.module.weight) in tables
-                layers[c.module] = _layer(c, config, inputs and inputs[c.name], is_table, shared)
+    """With `inputs`, only the layers that it names, and stacks of experts."""
+    layers = make_layers(model, candidates, config, inputs)
     if isinstance(config, WeightOnly) and not config.skip:
-        _warn_of_floats(model, layers)
+        _warn_of_floats(model, candidates)
     return assemble(model, layers, None if inplace else {}, skip_padding)
 
 
-def _warn_of_floats(model: nn.Module, layers: dict[nn.Module, QuantizedModule]) -> None:
-    taken = {id(old.weight) for old in layers}
+def make_layers(
+    model: nn.Module,
+    candidates: list[Candidate],
+    config: Config,
+    inputs: dict[str, InputRounding] | None = None,
+) -> Layers:
+    tables = {
+        id(m._parameters.get("weight")) for m in model.modules() if isinstance(m, nn.Embedding)
+    }
+    shared: dict[Any, RoundedWeight] = {}  # so that tied weights stay tied
+    layers: Layers = {}
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        for c in candidates:
+            input = inputs.get(c.name) if inputs else None
+            is_uncalled = inputs is not None and not (input or c.is_stack)
+            if not (is_uncalled or (input and input.loses_much and window_of(c.module))):
+                layers[c.replaced] = _layer(c, config, input, id(c.stored) in tables, shared)
+    return layers
+
+
+def _warn_of_floats(model: nn.Module, candidates: list[Candidate]) -> None:
+    taken = {id(c.stored) for c in candidates}
     left = {name: p.numel() for name, p in model.named_parameters() if id(p) not in taken}
     if (share := sum(left.values()) / sum(p.numel() for p in model.parameters())) > 0.5:
         warnings.warn(
@@ -96,40 +104,61 @@ def _warn_of_floats(model: nn.Module, layers: dict[nn.Module, QuantizedModule]) 
         )
 
 
+def _form(c: Candidate, config: Config, is_static: bool, is_table: bool) -> tuple[int, int, str]:
+    """Its bits, group size and rounding."""
+    outputs, inputs = c.weight.shape[-2:]
+    if is_static:
+        return 8, 0, "static"
+    if not isinstance(config, WeightOnly):
+        # The last states of a language model have channels so large that they magnify the error of
+        # a scale for each output: GPT-2's perplexity rises by 7%.
+        is_head = is_table or outputs >= max(FEWEST_TOKENS, 8 * inputs)
+        if not (is_head or c.is_stack):
+            return 8, 0, "dynamic"
+        config = WeightOnly()
+    # An embedding's errors reach every layer, and an output head tied to it follows it.
+    return (
+        8 if is_table else config.bits,
+        config.group_size or inputs + -inputs % BLOCK_INPUTS,
+        "blocks" if config.round_inputs else "none",
+    )
+
+
 def _layer(
     candidate: Candidate,
     config: Config,
-    input: Any,
+    input: InputRounding | None,
     is_table: bool,
     shared: dict[Any, RoundedWeight],
 ) -> QuantizedModule:
     module, weight = candidate.module, candidate.weight
     if not torch.stack(weight.aminmax()).isfinite().all():
         raise ValueError(f"quantize: the weight of layer {candidate.name!r} is not finite")
-    bits, group_size, rounding = 8, 0, "static" if input else "dynamic"
-    if isinstance(config, WeightOnly):
-        # An embedding's errors reach every layer, and an output head tied to it follows it.
-        bits = 8 if is_table else config.bits
-        group_size = config.group_size or weight.shape[1] + -weight.shape[1] % BLOCK_INPUTS
-        rounding = "blocks" if config.round_inputs else "none"
-
+    static = None if input is None or input.loses_much else input
+    bits, group_size, rounding = _form(candidate, config, static is not None, is_table)
     window = window_of(module)
-    groups = window[3] if window else 1
-    smoothing = None if not input or input.smoothing is None else input.smoothing.to(weight.device)
-    key = id(module.weight), candidate.transposed, groups, id(None if smoothing is None else module)
+    groups = window[3] if window else len(weight) if candidate.is_stack else 1
+    smoothing = (
+        None if not static or static.smoothing is None else static.smoothing.to(weight.device)
+    )
+    owner = None if smoothing is None else module
+    key = id(candidate.stored), candidate.transposed, groups, group_size, id(owner)
     if key not in shared:
         scaled = weight if smoothing is None else weight / smoothing
-        shared[key] = round_weight(scaled, bits, group_size, groups)
-    rounded, bias = shared[key], getattr(module, "bias", None)
+        matrix = scaled.flatten(0, 1) if candidate.is_stack else scaled
+        shared[key] = round_weight(matrix, bits, group_size, groups)
+    rounded = shared[key]
+    bias = None if candidate.is_stack else getattr(module, "bias", None)
     tensors = {
         "weight_levels": rounded.levels,
         "weight_scale": rounded.scale,
         "weight_zero": rounded.zero,
-        "input_grid": input.grid.to(weight.device, copy=True) if input else None,
+        "input_grid": static.grid.to(weight.device, copy=True) if static else None,
         "smoothing": smoothing,
         "bias": None if bias is None else bias.detach().clone(),
     }
-    cls = QuantizedEmbedding if candidate.is_embedding else QuantizedLayer
+    cls: type[QuantizedModule] = QuantizedEmbedding if candidate.is_embedding else QuantizedLayer
+    cls = QuantizedStack if candidate.is_stack else cls
     settings = tuple(weight.shape), group_size, rounding, weight.dtype, rounded.error
     layer = cls(tensors, *settings, window, candidate.transposed)
     layer.factor = candidate.factor
@@ -141,32 +170,3 @@ def _layer(
         shift = (missed.sum(3) @ input.means.to(missed).view(groups, -1, 1)).flatten()
         layer.bias = (shift if bias is None else shift + bias).to(weight.dtype)
     return layer
-
-
-def assemble(
-    model: Model,
-    layers: dict[nn.Module, QuantizedModule],
-    memo: dict[int, Any] | None,
-    skip_padding: bool = False,
-) -> Model:
-    """Puts each layer in place of its key. With a `memo` for `deepcopy`, it does so in a copy."""
-    found = runner.runner_of(model)
-    if memo is not None:
-        model = copy_model(model, memo, layers)
-    elif model in layers:
-        model = layers[model]  # type: ignore[assignment]
-    else:
-        for parent in list(model.modules()):
-            for name, child in parent._modules.items():
-                if child in layers:
-                    parent._modules[name] = layers[child]
-    for old, new in layers.items():
-        if memo is None:
-            vars(new).update(hook_tables(old))
-        for name, value in vars(old).items():
-            if not name.startswith("_") and is_constant(value) and not hasattr(new, name):
-                setattr(new, name, value)  # `in_features`, say
-    options = found.options if found else Options()
-    apply_options(model.eval(), replace(options, skip_padding=options.skip_padding or skip_padding))
-    protect(model)
-    return model

@@ -18,7 +18,10 @@ def _input_errors(model: nn.Module, args: Any, kwargs: Any) -> dict[nn.Module, f
         exact = layer._unrounded(*args, **kwargs)
         squares[layer] += torch.stack([torch.dist(result.float(), exact), exact.norm()]).cpu() ** 2
 
-    layers = [module for module in model.modules() if isinstance(module, QuantizedLayer)]
+    # A subclass's own `forward` may do more than the product.
+    layers = [
+        module for module in model.modules() if type(module).forward is QuantizedLayer.forward
+    ]
     hooks = [m.register_forward_hook(compare, prepend=True, with_kwargs=True) for m in layers]
     try:
         rehearse(model, args, kwargs, observers=[compare])

@@ -14,8 +14,8 @@ from .calibration import (
     InputRounding,
     Observer,
     Samples,
+    calibrated,
     chosen_roundings,
-    needs_calibration,
 )
 from .candidates import find_candidates
 from .configs import Config, Dynamic, SmoothQuant, Static, WeightOnly
@@ -92,11 +92,12 @@ class _Prepared:
     def __init__(self, model: nn.Module, config: Config) -> None:
         self.config = config
         self.candidates = find_candidates("prepare", model, config)
-        self.observers = [Observer(c, config) for c in self.candidates if needs_calibration(config)]
+        watched = calibrated(self.candidates, config)
+        self.observers = [Observer(c, config) for c in watched]
         self.loaded: dict[str, InputRounding] | None = None
         self.hooks = [
             c.module.register_forward_pre_hook(observer, with_kwargs=True)
-            for c, observer in zip(self.candidates, self.observers, strict=False)
+            for c, observer in zip(watched, self.observers, strict=True)
         ]
         if self.observers:
             self.samples = Samples()
@@ -159,4 +160,5 @@ def convert(model: Model, inplace: bool = False) -> Model:
                 del hooks[key]
     for name in (_STATE, "save_qconf_summary", "load_qconf_summary"):
         del vars(model)[name]
+        vars(converted).pop(name, None)  # if the model is itself a layer
     return converted

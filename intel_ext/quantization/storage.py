@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..nn.quantized import TENSORS, QuantizedEmbedding, QuantizedLayer, QuantizedModule
+from ..nn.quantized import TENSORS, QuantizedModule
 from ..optimize import check_model
 from . import container, extra_state
+from .assembly import Layers, assemble
 from .calibration import listed
-from .candidates import has_extra_state, window_of
-from .conversion import assemble
-from .weights import LEAST_SCALE
+from .candidates import has_extra_state, stacks_of
+from .records import check_unsummed, difference, layer_of, record_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -31,20 +31,6 @@ def _named_tensors(model: nn.Module) -> dict[str, Tensor]:
     return {
         **dict(model.named_parameters(remove_duplicate=False)),
         **dict(model.named_buffers(remove_duplicate=False)),
-    }
-
-
-def _record(layer: QuantizedModule) -> dict[str, Any]:
-    return {
-        "embedding": isinstance(layer, QuantizedEmbedding),
-        "shape": layer.weight_shape,
-        "group_size": layer.group_size,
-        "rounding": layer.rounding,
-        "dtype": str(layer.dtype).removeprefix("torch."),
-        "error": layer.weight_error,
-        "window": layer.window,
-        "transposed": layer.transposed_weight,
-        "factor": layer.factor,
     }
 
 
@@ -112,7 +98,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
             tensors[name] = tensor
         else:
             ties[name] = first
-    records = {name: _record(layer) for name, layer in layers.items()}
+    records = {name: record_of(layer) for name, layer in layers.items()}
     container.write(path, {"layers": records, "ties": ties, "extra_state": states}, tensors)
 
 
@@ -128,68 +114,6 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor], dict[str, Any]
         return dict(header["layers"]), tensors, states
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise ValueError(f"load: {path} has a damaged header ({error!r})") from error
-
-
-def _check_levels(layer: QuantizedModule) -> None:
-    """Finds zeroed stretches in a file without checksums: a weight that set a scale has a level."""
-    used = layer.weight_levels.any(3)
-    if layer.group_size:
-        quads = layer.group_size // (4 if layer.weight_zero is None else 8)
-        used = torch.stack([group.any(1) for group in used.split(quads, 1)], 1)
-    else:
-        groups = layer.window[3] if layer.window else 1
-        used = used.any(1).view(groups, -1)[:, : layer.weight_shape[0] // groups].flatten()
-    expected = layer.weight_scale > 2 * LEAST_SCALE
-    if layer.weight_zero is not None:  # without positive weights, all may be at the lowest level
-        expected &= layer.weight_zero < 15
-    if (expected & ~used.bool()).any():
-        raise ValueError("a stretch of its weight_levels is blank")
-
-
-def _layer(name: str, record: Any, tensors: dict[str, Tensor]) -> QuantizedModule:
-    """Raises unless its parts fit one another."""
-    own = {key: tensors.get(_key(name, key)) for key in TENSORS}
-    cls = QuantizedEmbedding if record["embedding"] else QuantizedLayer
-    shape, dtype = tuple(record["shape"]), getattr(torch, record["dtype"])
-    window = tuple(tuple(part) if isinstance(part, list) else part for part in record["window"])
-    settings = shape, record["group_size"], record["rounding"], dtype, float(record["error"])
-    layer = cls(own, *settings, window, bool(record["transposed"]))
-    layer.factor = float(record["factor"])
-    for key in ("weight_scale", "smoothing"):
-        if (scales := own[key]) is not None and not (scales.isfinite() & (scales > 0)).all():
-            raise ValueError(f"its {key} is not positive and finite")
-    if layer.input_grid is not None:
-        scale, zero = layer.input_grid.tolist()
-        if not 0 < scale < torch.inf or zero not in range(256):
-            raise ValueError("its input_grid is out of range")
-
-    # On the meta device, the op makes its checks and computes nothing.
-    hollow = cls(
-        {k: None if t is None else t.to("meta") for k, t in own.items()}, *settings, window
-    )
-    hollow._dequantized()
-    if isinstance(hollow, QuantizedLayer):
-        spans = [k * d for k, d in zip(shape[2:], window[2], strict=True)] if window else []
-        channels = shape[1] * (window[3] if window else 1)
-        hollow(torch.empty(1, channels, *spans, dtype=dtype, device="meta"))
-    return layer
-
-
-def _difference(old: Any, new: QuantizedModule) -> str | None:
-    weight = getattr(old, "weight", None)
-    if not isinstance(weight, Tensor):
-        return "is no layer with a weight"
-    if weight.shape != new.weight.shape:
-        return f"has a weight of shape {list(weight.shape)}, not {list(new.weight.shape)}"
-    if isinstance(old, nn.Embedding | QuantizedEmbedding) != isinstance(new, QuantizedEmbedding):
-        return "is another kind of layer"
-    is_static = "static" in (new.rounding, getattr(old, "rounding", None))  # which adds a bias
-    if (getattr(old, "bias", None) is None) != (new.bias is None) and not is_static:
-        return "differs in having a bias"
-    window = old.window if isinstance(old, QuantizedModule) else window_of(old)
-    if window != new.window or getattr(old, "padding_mode", "zeros") != "zeros":
-        return "has another stride, padding, dilation or groups"
-    return None
 
 
 def _check_attributes(model: nn.Module) -> None:
@@ -239,24 +163,28 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
     with torch.inference_mode(False), torch.device("cpu"):
         records, tensors, states = _read(path)
         modules = dict(model.named_modules(remove_duplicate=False))
-        layers: dict[nn.Module, QuantizedModule] = {}
+        stacks = {c.name: c.stored for n, m in modules.items() for c in stacks_of(n, m)}
+        layers: Layers = {}
         for name, record in records.items():
             try:
-                layer = _layer(name, record, tensors)
+                layer = layer_of(record, {key: tensors.get(_key(name, key)) for key in TENSORS})
                 if states is None:
-                    _check_levels(layer)
+                    check_unsummed(layer)
             except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
                 raise ValueError(f"load: {path} is damaged at layer {name!r} ({error})") from error
-            if name not in modules:
+            if (old := stacks.get(name, modules.get(name))) is None:
                 raise for_another_model(f"this one has no layer {name!r}")
-            if reason := _difference(modules[name], layer):
+            if reason := difference(old, layer):
                 raise for_another_model(f"this one's {name!r} {reason}")
-            if layers.setdefault(modules[name], layer) is not layer:
+            if layers.setdefault(old, layer) is not layer:
                 raise for_another_model(f"this one shares {name!r} with another layer")
 
         def left_in_floats(named: dict[str, Tensor]) -> dict[str, Tensor]:
+            owners = {name: name.rpartition(".")[0] for name in named}
             return {
-                n: t for n, t in named.items() if modules.get(n.rpartition(".")[0]) not in layers
+                name: named[name]
+                for name, owner in owners.items()
+                if name not in records and owner not in records and modules.get(owner) not in layers
             }
 
         wanted, stored = left_in_floats(_named_tensors(model)), left_in_floats(tensors)

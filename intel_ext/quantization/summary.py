@@ -5,6 +5,7 @@ import os
 import reprlib
 import warnings
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .atomic import write_atomically
-from .calibration import InputRounding, listed, needs_calibration
+from .calibration import InputRounding, calibrated, listed
 from .candidates import Candidate
 from .configs import Config, SmoothQuant, Static
 
@@ -37,9 +38,13 @@ def write_summary(
     summary = {
         _KEY: _VERSION,
         "method": _method(config),
-        "uncalled": [c.name for c in candidates if c.name not in inputs and inputs],
+        "uncalled": [c.name for c in calibrated(candidates, config) if c.name not in inputs],
+        "finer": [name for name, rounding in inputs.items() if rounding.loses_much],
         "layers": {
-            name: {key: None if t is None else t.tolist() for key, t in vars(rounding).items()}
+            name: {
+                key: None if (t := getattr(rounding, key)) is None else t.tolist()
+                for key in _LAYER_KEYS
+            }
             for name, rounding in inputs.items()
         },
     }
@@ -52,10 +57,13 @@ def read_summary(
 ) -> dict[str, InputRounding]:
     """Raises unless the file is whole, and was made for these layers and this config."""
     start, content = f"load_qconf_summary: {path}", Path(path).read_bytes()
-    wanted = {c.name: c for c in candidates if needs_calibration(config)}
+    wanted = {c.name: c for c in calibrated(candidates, config)}
     try:
         summary = _parse(content)
-        inputs = {name: _rounding(name, layer) for name, layer in summary["layers"].items()}
+        inputs = {
+            name: replace(_rounding(name, layer), loses_much=name in summary.get("finer", ()))
+            for name, layer in summary["layers"].items()
+        }
         if (method := summary.get("method", _method(config))) != _method(config):
             raise ValueError(f"is for another config: its 'method' is {method}, not {config}'s")
         for name, rounding in inputs.items():
@@ -105,9 +113,10 @@ def _parse(content: bytes) -> dict[str, Any]:
         raise _damaged(repr(_KEY), f"the number {_VERSION}", version)
     if not isinstance(summary.get("layers"), dict):
         raise _damaged("'layers'", "an object", summary.get("layers"))
-    uncalled = summary.get("uncalled", [])
-    if not isinstance(uncalled, list) or not all(isinstance(name, str) for name in uncalled):
-        raise _damaged("'uncalled'", "a list of names", uncalled)
+    for key in ("uncalled", "finer"):
+        names = summary.get(key, [])
+        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+            raise _damaged(repr(key), "a list of names", names)
     return summary
 
 

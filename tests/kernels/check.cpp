@@ -132,7 +132,8 @@ bool check_weight_only(const Kernels& k, Dtype dtype) {
   const auto weight = in_panels(1, outputs, inputs, bits,
                                 [&](int64_t o, int64_t i) { return levels[o * inputs + i]; });
   const int64_t size = 32 * pick(1, 3), groups = (inputs + size - 1) / size;
-  const Operand scales(k, (outputs + 15) / 16 * groups * 16, Dtype::bf16);
+  const Dtype scale_dtype = pick(0, 1) ? Dtype::bf16 : Dtype::f16;
+  const Operand scales(k, (outputs + 15) / 16 * groups * 16, scale_dtype);
   std::vector<uint8_t> zeros(scales.values.size());
   for (uint8_t& zero : zeros) zero = bits == 4 ? pick(0, 15) : 0;
 
@@ -152,6 +153,7 @@ bool check_weight_only(const Kernels& k, Dtype dtype) {
                               weight.data(),
                               bits,
                               reinterpret_cast<const uint16_t*>(scales.bytes.data()),
+                              scale_dtype,
                               zeros.data(),
                               size,
                               pick(0, 3) > 0};

@@ -11,7 +11,7 @@ from reference import DTYPES, assert_close
 from strategies import size, tails, tensor
 
 import intel_ext
-from intel_ext.quantization.weights import round_weight
+from intel_ext.ops.rounding import round_weight
 
 ops = torch.ops.intel_ext
 
@@ -363,3 +363,45 @@ def test_rms_norm_and_rotary_match_stock(target, data, dtype):
         for _ in "cs"
     )
     assert_close(in_a_program("rotary", rotary, x, cos, sin), rotary(x.double(), cos, sin))
+
+
+@given(data=st.data())
+def test_a_dynamic_rows_outliers_cost_the_others_nothing(target, data):
+    rows, inputs, outputs = (
+        data.draw(st.integers(*ends)) for ends in ((1, 20), (200, 300), (1, 80))
+    )
+    call, weight = integer_weight((outputs, inputs), 31)
+    levels = torch.randint(-100, 156, (rows, inputs))
+    levels[:, :2] = torch.tensor([-100, 155])
+    x, exact = near(levels).clamp(-100, 155), levels.float()
+    x[:, :2] = exact[:, :2]
+    for row in range(rows):
+        for column in data.draw(st.sets(st.integers(2, inputs - 1), max_size=4)):
+            x[row, column] = exact[row, column] = data.draw(st.sampled_from([-9000.3, 7000.3]))
+    check({**call, "input": x, "rounding": "dynamic"}, exact, weight, {}, {})
+
+
+@given(data=st.data())
+def test_each_row_meets_the_matrix_of_its_expert(target, data):
+    experts, rows, inputs, outputs = (data.draw(st.integers(1, most)) for most in (5, 90, 100, 80))
+    bits, half = data.draw(st.sampled_from([4, 8])), data.draw(st.booleans())
+    calls, weights = zip(
+        *(grouped_weight(outputs, inputs, bits, 64) for _ in range(experts)), strict=True
+    )
+    levels, scale, zero = (
+        None if calls[0][name] is None else torch.cat([call[name] for call in calls])
+        for name in ("weight", "weight_scale", "weight_zero")
+    )
+    stored = levels, scale.half() if half else scale, zero, [experts * outputs, inputs], 64, experts
+    choices, x = torch.randint(experts, (rows,)), torch.randint(-127, 128, (rows, inputs)).float()
+    choices = choices.sort().values if data.draw(st.booleans()) else choices
+    x[:, ::32] = 127 if bits == 4 else 32767  # so that rounding changes nothing
+    exact = (torch.stack(weights)[choices] @ x.double()[..., None])[..., 0]
+    rounding = data.draw(st.sampled_from(["blocks", "none"]))
+    assert_close(ops.quantized_experts(x, choices, *stored, rounding), exact)
+    twin = ops.quantized_experts(x.requires_grad_(), choices, *stored, rounding)
+    assert_close(twin.detach(), exact)
+    assert_close(torch.autograd.grad(twin.sum(), x)[0], torch.stack(weights)[choices].sum(1))
+    for wrong in (-1, experts):
+        with pytest.raises(IndexError, match="there is no expert"):
+            ops.quantized_experts(x.detach(), choices * 0 + wrong, *stored, rounding)

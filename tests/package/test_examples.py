@@ -39,3 +39,20 @@ def test_dlrm_learns():
     assert result.returncode == 0, result.stderr
     losses = [float(line.split()[-1]) for line in result.stdout.splitlines()]
     assert losses[-1] < 0.3 * losses[0]
+
+
+def test_lora_lowers_the_loss_of_a_4_bit_model(tmp_path):
+    import transformers
+
+    words = {word: i for i, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", *"abcd"])}
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+    config = transformers.LlamaConfig(vocab_size=8, num_attention_heads=2, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    transformers.BertTokenizer(words).save_pretrained(tmp_path)
+    (tmp_path / "text").write_text("a b c d " * 30)
+    settings = "--model", tmp_path, "--text", tmp_path / "text", "--length", 16
+    result = run(EXAMPLES / "lora.py", *settings, "--out", tmp_path / "adapter")
+    assert result.returncode == 0, result.stderr
+    losses = [float(line.split()[3]) for line in result.stdout.splitlines()[:-1]]
+    assert losses[-1] < 0.8 * losses[0]
+    assert (tmp_path / "adapter/adapter_model.safetensors").exists()

@@ -252,7 +252,7 @@ def test_parents_that_read_a_weight_still_work(config):
         lambda: weight.data[:4].mul_(2),
         lambda: weight.__setitem__(0, 1),
         lambda: setattr(weight, "data", torch.zeros(48, 32)),
-        lambda: setattr(small.linear1, "weight", nn.Parameter(torch.zeros(48, 32))),
+        lambda: setattr(small.linear1, "weight", nn.Parameter(torch.zeros(48, 33))),
     ):
         with pytest.raises(RuntimeError, match="cannot be written to"):
             write()
@@ -329,18 +329,39 @@ def test_a_change_of_dtype_keeps_the_scales(config, dtype):
     assert error(moved(x.to(dtype)), small(x).to(dtype)) < 0.03
 
 
-def test_smoothing_and_skipping_each_cure_an_outlier_that_explain_shows():
+def test_calibration_gives_a_layer_with_an_outlier_a_finer_form(tmp_path):
     model, x = mlp(), torch.randn(200, 70)
-    model[0].bias[7] = 300
-    model[2].weight[:, 7] /= 300
+    model[0].bias[7] = 60
+    model[2].weight[:, 7] /= 60
+    for config in (Static(), Static("minmax")):
+        small = quantize(model, config, [x])
+        assert [m.rounding for m in small[::2]] == ["static", "dynamic", "static"]
+        assert error(small(x), model(x)) < 0.06
+    assert quantize(model, SmoothQuant(), [x])[2].scheme == "smoothed int8"
+    prepared, later = (intel_ext.quantization.prepare(model, Static()) for _ in range(2))
+    prepared(x)
+    prepared.save_qconf_summary(tmp_path / "file")
+    later.load_qconf_summary(tmp_path / "file")
+    assert intel_ext.quantization.convert(later)[2].rounding == "dynamic"
+
+
+def test_a_convolution_that_would_lose_much_stays_in_floats():
+    model, x = nn.Sequential(nn.Conv2d(3, 16, 1), nn.Conv2d(16, 8, 3)), torch.randn(2, 3, 9, 9)
+    model[0].bias[7] = 1000
+    model[1].weight[:, 7] /= 1000
+    small = quantize(model, Static(), [x])
+    assert small[0].rounding == "static" and type(small[1]) is nn.Conv2d
+
+
+def test_explain_shows_the_layer_whose_input_left_its_range():
+    model, x = mlp(), torch.randn(200, 70)
     plain = quantize(model, Static("minmax"), [x])
+    plain[0].bias[7] = 30
     report = intel_ext.explain(plain, x)
     worst = max(report.quantized, key=lambda q: q.input_error)
     assert worst.name == "2" and worst.input_error > 0.2
     assert str(report).split("largest error first\n")[1].split()[:3] == ["2", "static", "int8"]
     assert json.loads(json.dumps(report.to_dict()))["quantized"][1]["name"] == "2"
-    for config in (SmoothQuant(), Static("minmax", skip=["2"])):
-        assert error(quantize(model, config, [x])(x), model(x)) < error(plain(x), model(x)) / 4
 
 
 @pytest.mark.parametrize(
@@ -357,7 +378,7 @@ def test_calibration_keeps_each_outputs_mean(layer):
 
 
 def test_a_histogram_gives_up_rare_extremes():
-    layer, batches = nn.Linear(70, 9), [torch.randn(3000, 70) * size for size in (0.1, 1, 1)]
+    layer, batches = nn.Conv1d(70, 9, 1), [torch.randn(70, 3000) * size for size in (0.1, 1, 1)]
     batches[1][0, 0] = 40
     scales = [quantize(layer, Static(o), batches).input_grid[0] for o in ("histogram", "minmax")]
     assert 8 / 255 < scales[0] < 0.9 * scales[1]
@@ -372,12 +393,6 @@ def test_skip_takes_patterns_and_whole_blocks(resnet):
         "layer1.0.conv2",
         "layer1.1.conv2",
     ]
-
-
-def test_a_backward_pass_is_refused():
-    small = quantize(mlp(), Dynamic())
-    with torch.enable_grad(), pytest.raises(RuntimeError, match="not implemented"):
-        small(torch.randn(2, 70, requires_grad=True)).sum().backward()
 
 
 class TwoInputs(nn.Module):

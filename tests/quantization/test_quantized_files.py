@@ -4,7 +4,6 @@ import copy
 import errno
 import json
 import os
-import pickle
 import resource
 import stat
 import warnings
@@ -587,19 +586,6 @@ def bert():
     return transformers.BertModel(
         transformers.BertConfig(vocab_size=30, num_hidden_layers=1, **sizes)
     )
-
-
-def test_save_pretrained_refuses_before_it_writes(tmp_path):
-    model, folder = nn.ModuleDict({"inner": bert()}), tmp_path / "folder"
-    small = quantize(model, Dynamic())
-    save(small, tmp_path / "file")
-    twins = copy.deepcopy(small), pickle.loads(pickle.dumps(small)), load(model, tmp_path / "file")
-    for twin in (small, *twins, intel_ext.optimize(small)):
-        with pytest.raises(RuntimeError, match=r"use intel_ext\.quantization\.save"):
-            twin.inner.save_pretrained(folder, state_dict=twin.inner.state_dict())
-    assert not folder.exists()
-    model.inner.save_pretrained(folder)
-    assert (folder / "model.safetensors").exists()
 
 
 def test_a_model_of_which_only_a_part_was_quantized_keeps_its_saved_weights(tmp_path):

@@ -11,6 +11,9 @@ inline constexpr const char* kQuantizedLayer = "intel_ext::quantized_layer";
 // Its name as a node of a program from Python, where it is known to be no convolution.
 inline constexpr const char* kQuantizedLinear = "intel_ext::quantized_layer.linear";
 
+#define INTEL_EXT_WEIGHT_SCHEMA \
+  "Tensor weight, Tensor weight_scale, Tensor? weight_zero, int[] shape, int group_size, "
+
 // In the form that docs/quantization.md describes.
 struct QuantizedWeight {
   at::Tensor levels;
@@ -18,7 +21,7 @@ struct QuantizedWeight {
   OptionalTensor zero;
   at::IntArrayRef shape;   // of the float weight
   int64_t group_size = 0;  // of inputs that share a scale, or 0 for one scale for each output
-  int64_t groups = 1;      // of a convolution
+  int64_t groups = 1;      // of a convolution, or the matrices of a stack
 
   int64_t length() const { return c10::multiply_integers(shape.slice(1)); }
 };
@@ -57,11 +60,31 @@ void check_quantization(const QuantizedLayer& layer);
 
 // The float32 weight, or only these `rows` of a matrix.
 at::Tensor dequantize(const QuantizedWeight& weight, const OptionalTensor& rows = {});
+// The same by a kernel, for a matrix of plain CPU tensors.
+OptionalTensor dequantize_cpu(Emitter& emit, const QuantizedWeight& weight,
+                              const OptionalTensor& rows);
 // [output][tap][input], as stored: not yet scaled.
 at::Tensor plain_levels(const QuantizedWeight& weight);
 
 at::Tensor quantized_twin(const QuantizedLayer& layer);
 INTEL_EXT_API at::Tensor quantized_cpu(const QuantizedLayer& layer, Emitter& emit);
+// Gradients pass through the rounding as if there were none, and the result is never bytes.
+at::Tensor quantized_with_gradient(const QuantizedLayer& layer);
+at::Tensor off_grid(const at::Tensor& levels, const at::Tensor& grid);
+
+// intel_ext::quantized_experts: each row of `layer.input` times the matrix that `choices` has for
+// it. The weight's `groups` are its matrices, one below the other.
+struct QuantizedExperts {
+  QuantizedLayer layer;
+  at::Tensor choices;
+
+  int64_t outputs() const { return layer.weight.shape[0] / layer.weight.groups; }
+};
+inline constexpr const char* kQuantizedExperts = "intel_ext::quantized_experts";
+
+void check_experts(const QuantizedExperts& experts);
+// Nothing for operands that the kernel does not take.
+OptionalTensor experts_cpu(const QuantizedExperts& experts, Emitter& emit);
 
 namespace onednn {
 // The sums of products of `bytes` less `zero`, in float32 with channels innermost. `shape` is null

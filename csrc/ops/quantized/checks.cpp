@@ -34,8 +34,8 @@ void check_weight(const char* op, const QuantizedWeight& w) {
               ": expected the shape of a linear layer's or a 1-D or 2-D convolution's weight, "
               "but got ",
               w.shape);
-  TORCH_CHECK(w.groups > 0 && w.shape[0] % w.groups == 0 && (w.shape.size() > 2 || w.groups == 1),
-              op, ": groups=", w.groups, " does not fit a weight of shape ", w.shape);
+  TORCH_CHECK(w.groups > 0 && w.shape[0] % w.groups == 0, op, ": groups=", w.groups,
+              " does not fit a weight of shape ", w.shape);
   TORCH_CHECK(w.group_size >= 0 && w.group_size < (int64_t{1} << 48) &&
                   w.group_size % cpu::kBlockInputs == 0,
               op, ": expected group_size to be 0 or a multiple of 32, but got ", w.group_size);
@@ -52,13 +52,16 @@ void check_weight(const char* op, const QuantizedWeight& w) {
   if (!w.group_size)
     return check_tensor(op, "weight_scale", w.scale, at::kFloat, w.shape[0], device);
   const at::DimVector grouped = {panels, pieces(w.length(), w.group_size), cpu::kPanelOutputs};
-  check_tensor(op, "weight_scale", w.scale, at::kBFloat16, grouped, device);
+  const bool is_half = w.scale.defined() && w.scale.scalar_type() == at::kHalf;
+  check_tensor(op, "weight_scale", w.scale, is_half ? at::kHalf : at::kBFloat16, grouped, device);
   if (given(w.zero)) check_tensor(op, "weight_zero", *w.zero, at::kByte, grouped, device);
 }
 
 void check_quantization(const QuantizedLayer& q) {
   const char* op = kQuantizedLayer;
   check_weight(op, q.weight);
+  TORCH_CHECK(q.weight.groups == 1 || !q.is_linear(), op, ": groups=", q.weight.groups,
+              " does not fit a weight of shape ", q.weight.shape);
   TORCH_CHECK(q.input.defined() && q.input.layout() == at::kStrided && !q.input.is_nested(), op,
               ": expected a dense input");
   const c10::Device device = q.input.device();
@@ -92,6 +95,24 @@ void check_quantization(const QuantizedLayer& q) {
   const OptionalTensor& before = q.epilogue.before;
   TORCH_CHECK(!given(q.before_grid) || (given(before) && before->scalar_type() == at::kByte), op,
               ": a before_grid needs a 'before' of uint8");
+}
+
+void check_experts(const QuantizedExperts& e) {
+  const char* op = kQuantizedExperts;
+  const QuantizedLayer& q = e.layer;
+  check_weight(op, q.weight);
+  TORCH_CHECK(q.is_linear() && q.weight.group_size, op, ": expected matrices with a group_size");
+  TORCH_CHECK_VALUE(q.rounding == "blocks" || q.rounding == "none", op,
+                    ": expected rounding to be 'blocks' or 'none', but got '", q.rounding, "'");
+  TORCH_CHECK(q.input.defined() && q.input.is_floating_point() && q.input.dim() == 2 &&
+                  q.input.sym_size(1) == q.weight.shape[1],
+              op, ": expected rows of ", q.weight.shape[1], " floats");
+  TORCH_CHECK(e.choices.defined() && e.choices.scalar_type() == at::kLong && e.choices.dim() == 1 &&
+                  e.choices.sym_size(0) == q.input.sym_size(0),
+              op, ": expected 'choices' to have an int64 for each row");
+  TORCH_CHECK(
+      q.input.device() == q.weight.levels.device() && q.input.device() == e.choices.device(), op,
+      ": expected all tensors on one device");
 }
 
 }  // namespace intel_ext::ops

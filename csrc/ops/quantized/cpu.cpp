@@ -90,11 +90,11 @@ void launch_integers(const QuantizedLayer& q, cpu::IntegerConvolution c, const T
     // has given the sum of each output's levels.
     c.sums = data_of<float>(sums);
     survey = sums.new_zeros(w.shape[0] + 1, at::kInt);
-    if (c.grid_per_row) survey.narrow(0, 1, w.shape[0]).copy_(sums.select(0, -1));
+    if (c.outliers) survey.narrow(0, 1, w.shape[0]).copy_(sums.select(0, -1));
   }
   c.survey = data_of<cpu::Survey>(survey);
   emit.launch([c, tail] {
-    for (const cpu::Grid* grid : {c.grid_per_row ? nullptr : c.grid, c.before_grid, c.out_grid})
+    for (const cpu::Grid* grid : {c.outliers ? nullptr : c.grid, c.before_grid, c.out_grid})
       checked(grid);
     kernels().integer_convolution(c, tail.folded(), threads());
   });
@@ -106,14 +106,16 @@ void integer_linear(const QuantizedLayer& q, const at::Tensor& rows, const Tail&
   const bool dynamic = q.rounding == "dynamic", theirs = integer_route(true) == Route::onednn;
   const at::Tensor grids = dynamic ? emit.result({count, 2}, at::kFloat) : *q.input_grid;
   const cpu::Grid* grid = dynamic ? nullptr : data_of<cpu::Grid>(grids);
-  at::Tensor bytes = rows;
+  at::Tensor bytes = rows, lists;
+  if (dynamic) lists = emit.result({count, cpu::most_outliers(inputs), 2}, at::kInt);
+  const auto outliers = dynamic ? static_cast<cpu::Outlier*>(lists.mutable_data_ptr()) : nullptr;
   if (rows.scalar_type() != at::kByte) {
     // Rows a power of two apart would share the cache's sets.
     const int64_t stride = inputs + (inputs % 512 == 0 && !theirs ? 64 : 0);
     bytes = emit.result({count + (theirs && dynamic), inputs}, {stride, 1}, at::kByte);
     round_input({rows_of(rows), count, inputs, data_of<float>(q.smoothing),
                  bytes.mutable_data_ptr<uint8_t>(), stride, grid,
-                 dynamic ? static_cast<cpu::Grid*>(grids.mutable_data_ptr()) : nullptr},
+                 dynamic ? static_cast<cpu::Grid*>(grids.mutable_data_ptr()) : nullptr, outliers},
                 emit);
     if (theirs && dynamic) bytes.select(0, count).fill_(1);
   }
@@ -122,7 +124,7 @@ void integer_linear(const QuantizedLayer& q, const at::Tensor& rows, const Tail&
   c.batch = 1;
   c.width = {count, count, 1, 1, 0, 1, bytes.stride(0)};
   c.grid = data_of<cpu::Grid>(grids);
-  c.grid_per_row = dynamic;
+  c.outliers = outliers;
   launch_integers(
       q, c, tail,
       theirs ? onednn::integer_sums(bytes, grid ? checked(grid)->zero : 0, q.weight, nullptr)
@@ -144,8 +146,7 @@ void integer_convolution(const QuantizedLayer& q, const ConvolutionShape& shape,
                  nullptr,
                  bytes.mutable_data_ptr<uint8_t>(),
                  0,
-                 c.grid,
-                 nullptr},
+                 c.grid},
                 emit);
   }
   const auto axis = [&](int64_t i, int64_t stride) -> cpu::Axis {
@@ -171,23 +172,52 @@ void integer_convolution(const QuantizedLayer& q, const ConvolutionShape& shape,
       emit);
 }
 
+cpu::WeightOnlyLinear weight_only(const QuantizedLayer& q, const at::Tensor& rows) {
+  const QuantizedWeight& w = q.weight;
+  return {rows_of(rows),
+          rows.size(0),
+          w.shape[1],
+          w.shape[0] / w.groups,
+          data_of<uint8_t>(w.levels),
+          given(w.zero) ? 4 : 8,
+          data_of<uint16_t>(w.scale),
+          dtype_of(w.scale),
+          data_of<uint8_t>(w.zero),
+          w.group_size,
+          q.rounding == "blocks",
+          nullptr,
+          w.groups};
+}
+
 void weight_only_linear(const QuantizedLayer& q, const at::Tensor& rows, const Tail& tail,
                         Emitter& emit) {
-  const QuantizedWeight& w = q.weight;
-  const cpu::WeightOnlyLinear linear = {rows_of(rows),
-                                        rows.size(0),
-                                        w.shape[1],
-                                        w.shape[0],
-                                        data_of<uint8_t>(w.levels),
-                                        given(w.zero) ? 4 : 8,
-                                        data_of<uint16_t>(w.scale),
-                                        data_of<uint8_t>(w.zero),
-                                        w.group_size,
-                                        q.rounding == "blocks"};
-  emit.launch([linear, tail] { kernels().weight_only_linear(linear, tail.folded(), threads()); });
+  emit.launch([linear = weight_only(q, rows), tail] {
+    kernels().weight_only_linear(linear, tail.folded(), threads());
+  });
 }
 
 }  // namespace
+
+OptionalTensor experts_cpu(const QuantizedExperts& e, Emitter& emit) {
+  check_experts(e);
+  const QuantizedLayer& q = e.layer;
+  const at::Tensor weight = stand_in_weight({e.outputs(), q.weight.shape[1]}, at::kFloat);
+  const Layer layer = {{q.input, weight, {}}, {}, {at::kFloat, q.float_dtype()}};
+  if (!fits_kernels(q, layer, {}) || !is_plain_index(e.choices)) return {};
+  at::Tensor out = emit.result({q.input.size(0), e.outputs()}, q.float_dtype());
+  const at::Tensor rows = as_rows(q.input, emit);
+  cpu::WeightOnlyLinear linear = weight_only(q, rows);
+  linear.choices = data_of<int64_t>(e.choices);
+  const BoundEpilogue epilogue(kQuantizedExperts, layer, out, 1, emit);
+  emit.launch([linear, tail = epilogue.get()] {
+    for (const int64_t choice : std::span(linear.choices, linear.rows)) {
+      TORCH_CHECK_INDEX(0 <= choice && choice < linear.matrices, kQuantizedExperts,
+                        ": there is no expert ", choice, " among ", linear.matrices);
+    }
+    kernels().weight_only_linear(linear, tail.folded(), threads());
+  });
+  return out;
+}
 
 at::Tensor quantized_cpu(const QuantizedLayer& q, Emitter& emit) {
   check_quantization(q);

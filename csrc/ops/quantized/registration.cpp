@@ -1,7 +1,6 @@
 // The schemas of the quantized ops, which may only grow, and their kernels for each dispatch key.
 
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
 #include "ops/quantized/call.h"
@@ -45,6 +44,18 @@ template <class... Args>
 struct QuantizedKernels<QuantizedLayer(Args...)> {
   static at::Tensor cpu(Args... args) { return quantized_cpu(gather(args...), Emitter::at_once()); }
   static at::Tensor twin(Args... args) { return quantized_twin(gather(args...)); }
+  static const auto& handle() {
+    static const auto op =
+        c10::Dispatcher::singleton().findSchemaOrThrow(kQuantizedLayer, "").typed<decltype(cpu)>();
+    return op;
+  }
+  static at::Tensor autograd(c10::DispatchKeySet keys, Args... args) {
+    const QuantizedLayer q = gather(args...);
+    if (needs_gradient(Layer{{q.input, {}, q.bias}, q.epilogue, {}}))
+      return quantized_with_gradient(q);
+    const at::AutoDispatchBelowADInplaceOrView below;
+    return handle().redispatch(keys & c10::after_ADInplaceOrView_keyset, args...);
+  }
   static OptionalTensor row(Emitter& emit, Args... args) {
     return quantized_cpu(gather(args...), emit);
   }
@@ -53,32 +64,38 @@ using Quantized = QuantizedKernels<decltype(gather)>;
 
 const Row kQuantizedRow = {kQuantizedLayer, Quantized::row};
 
+QuantizedWeight checked_weight(const QuantizedWeight& weight, Optional rows) {
+  constexpr const char* kOp = "intel_ext::dequantize";
+  check_weight(kOp, weight);
+  TORCH_CHECK(!given(rows) || (rows->dim() == 1 && weight.groups == 1), kOp,
+              ": expected 'rows' to have one dimension, and the weight one group");
+  return weight;
+}
+
 at::Tensor dequantize_op(const at::Tensor& levels, const at::Tensor& scale, Optional zero,
                          at::IntArrayRef shape, int64_t group_size, int64_t groups, Optional rows) {
-  constexpr const char* kOp = "intel_ext::dequantize";
-  const QuantizedWeight weight = {levels, scale, zero, shape, group_size, groups};
-  check_weight(kOp, weight);
-  TORCH_CHECK(!given(rows) || (rows->dim() == 1 && groups == 1), kOp,
-              ": expected 'rows' to have one dimension, and the weight one group");
-  return dequantize(weight, rows);
+  return dequantize(checked_weight({levels, scale, zero, shape, group_size, groups}, rows), rows);
 }
+
+OptionalTensor dequantize_row(Emitter& emit, const at::Tensor& levels, const at::Tensor& scale,
+                              Optional zero, at::IntArrayRef shape, int64_t group_size,
+                              int64_t groups, Optional rows) {
+  return dequantize_cpu(
+      emit, checked_weight({levels, scale, zero, shape, group_size, groups}, rows), rows);
+}
+
+const Row kDequantizeRow = {"intel_ext::dequantize", dequantize_row};
 
 }  // namespace
 
 at::Tensor quantized_layer(const QuantizedLayer& q) {
-  static const auto op = c10::Dispatcher::singleton()
-                             .findSchemaOrThrow(kQuantizedLayer, "")
-                             .typed<decltype(Quantized::cpu)>();
   const auto& [w, g, e] = std::tie(q.weight, q.geometry, q.epilogue);
-  return op.call(q.input, w.levels, w.scale, w.zero, w.shape, w.group_size, q.rounding, q.bias,
-                 q.input_grid, q.smoothing, q.before_grid, q.out_grid, g.stride, g.padding,
-                 g.dilation, g.groups, g.channels_last, e.norm_mean, e.norm_var, e.norm_weight,
-                 e.norm_bias, e.norm_eps, e.before, e.activation, e.activation_args, e.slope,
-                 e.after, e.after_op, q.out_dtype);
+  return Quantized::handle().call(
+      q.input, w.levels, w.scale, w.zero, w.shape, w.group_size, q.rounding, q.bias, q.input_grid,
+      q.smoothing, q.before_grid, q.out_grid, g.stride, g.padding, g.dilation, g.groups,
+      g.channels_last, e.norm_mean, e.norm_var, e.norm_weight, e.norm_bias, e.norm_eps, e.before,
+      e.activation, e.activation_args, e.slope, e.after, e.after_op, q.out_dtype);
 }
-
-#define INTEL_EXT_WEIGHT_SCHEMA \
-  "Tensor weight, Tensor weight_scale, Tensor? weight_zero, int[] shape, int group_size, "
 
 TORCH_LIBRARY_FRAGMENT(intel_ext, m) {
   using c10::DispatchKey;
@@ -91,8 +108,7 @@ TORCH_LIBRARY_FRAGMENT(intel_ext, m) {
   m.impl("quantized_layer", torch::dispatch(DispatchKey::CPU, TORCH_FN(Quantized::cpu)));
   m.impl("quantized_layer",
          torch::dispatch(DispatchKey::CompositeExplicitAutograd, TORCH_FN(Quantized::twin)));
-  m.impl("quantized_layer",
-         torch::dispatch(DispatchKey::Autograd, torch::autograd::autogradNotImplementedFallback()));
+  m.impl("quantized_layer", torch::dispatch(DispatchKey::Autograd, TORCH_FN(Quantized::autograd)));
   m.def("dequantize(" INTEL_EXT_WEIGHT_SCHEMA "int groups=1, Tensor? rows=None) -> Tensor",
         {at::Tag::pt2_compliant_tag});
   m.impl("dequantize",

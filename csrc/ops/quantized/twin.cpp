@@ -41,10 +41,6 @@ at::Tensor on_grid(const at::Tensor& x, const at::Tensor& grid) {
   return to_levels(x.to(at::kFloat), grid.select(0, 0), grid.select(0, 1));
 }
 
-at::Tensor off_grid(const at::Tensor& levels, const at::Tensor& grid) {
-  return levels.to(at::kFloat).sub(grid.select(0, 1)).mul(grid.select(0, 0));
-}
-
 at::Tensor rounded_input(const QuantizedLayer& q) {
   constexpr double kLeastScale = 1e-36;
   if (q.input.scalar_type() == at::kByte) return off_grid(q.input, *q.input_grid);
@@ -54,11 +50,14 @@ at::Tensor rounded_input(const QuantizedLayer& q) {
     return off_grid(on_grid(given(q.smoothing) ? x.mul(*q.smoothing) : x, *q.input_grid),
                     *q.input_grid);
   if (q.rounding == "dynamic") {
-    const at::Tensor low = x.amin(-1, true).neg().clamp_min(0),
-                     high = x.amax(-1, true).clamp_min(0);
+    const at::Tensor sizes = x.abs();
+    const at::Tensor is_outlier = sizes.gt(sizes.mean(-1, true).mul(cpu::kOutlierFactor));
+    const at::Tensor rest = x.masked_fill(is_outlier, 0);
+    const at::Tensor low = rest.amin(-1, true).neg().clamp_min(0),
+                     high = rest.amax(-1, true).clamp_min(0);
     const at::Tensor scale = high.div(255).add(low.div(255)).clamp_min(kLeastScale);
     const at::Tensor zero = low.div(scale).round();
-    return to_levels(x, scale, zero).sub(zero).mul(scale);
+    return x.where(is_outlier, to_levels(x, scale, zero).sub(zero).mul(scale));
   }
   if (q.rounding == "none") return x;
   const int64_t inputs = q.weight.shape[1], blocks = (inputs - 1) / cpu::kBlockInputs + 1;
@@ -81,11 +80,16 @@ at::Tensor in_weight_shape(const at::Tensor& matrix, at::IntArrayRef shape) {
 
 }  // namespace
 
+at::Tensor off_grid(const at::Tensor& levels, const at::Tensor& grid) {
+  return levels.to(at::kFloat).sub(grid.select(0, 1)).mul(grid.select(0, 0));
+}
+
 at::Tensor plain_levels(const QuantizedWeight& w) {
   return in_weight_shape(levels_of(w, {}), w.shape);
 }
 
 at::Tensor dequantize(const QuantizedWeight& w, const OptionalTensor& rows) {
+  if (OptionalTensor quick = dequantize_cpu(Emitter::at_once(), w, rows)) return *quick;
   // Indexing would take negative rows, and those that pad the last panel.
   if (given(rows)) rows->new_empty({1}).expand(w.shape[0]).index_select(0, *rows);
   at::Tensor values = levels_of(w, rows).to(at::kFloat);

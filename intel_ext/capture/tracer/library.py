@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from ...fusion.vocabulary import RANK_CHECKS, is_native_op
-from ...ops.quantized_call import quantized_layer
+from ...ops.quantized_call import dequantize, quantized_experts, quantized_layer
 from ..effects import Effects, is_python_op
 from . import attributes, stock, values
 from .decline import Decline
@@ -41,7 +41,11 @@ _ARITHMETIC = (
 _AS_METHODS = (torch.numel, torch.is_floating_point, torch.is_complex)
 
 # For every model, beside `Interfaces.recorded`.
-_RECORDED: dict[Callable[..., Any], int | None] = {quantized_layer: None}
+_RECORDED: dict[Callable[..., Any], int | None] = {
+    quantized_layer: None,
+    quantized_experts: 2,
+    dequantize: None,
+}
 
 
 def _is_among(function: object, functions: Any) -> bool:

@@ -71,7 +71,7 @@ void copy_windows(const IntegerConvolution& shared, Span pixels, int64_t group, 
     if (from + bytes + kCopyBytes <= input_bytes) return copy_roughly(to, c.input + from, bytes);
     __builtin_memcpy(to, c.input + from, bytes);
   };
-  const int zero = c.grid_per_row ? 0 : static_cast<int>(c.grid->zero);
+  const int zero = c.outliers ? 0 : static_cast<int>(c.grid->zero);
 
   int64_t x = pixels.first % across.output, y = pixels.first / across.output % down.output;
   int64_t image = pixels.first / across.output / down.output;

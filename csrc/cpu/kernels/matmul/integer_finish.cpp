@@ -70,6 +70,23 @@ void finish_quickly(const IntegerConvolution& c, const Epilogue& e, const Region
   if (j < r.columns) column(j, r.columns - j);
 }
 
+// To the `sums` of one row, which are floats by now.
+INTEL_EXT_INLINE void add_outliers(const IntegerConvolution& c, const Region& r,
+                                   const Columns& columns, void* sums) {
+  const int64_t length = c.weight.length;
+  for (const Outlier* o = c.outliers + r.row * most_outliers(length); o->input >= 0; ++o) {
+    const int8_t* quads = c.weight.levels + o->input / 4 * 4 * kPanelOutputs;
+    for (int64_t j = 0; j < r.columns; j += kLanes) {
+      const int64_t output = r.column + j;
+      const Bits quad = (Bits)load(quads + output / kPanelOutputs * panel_bytes(length) +
+                                   output % kPanelOutputs * 4);
+      const Vec levels = to_floats((Ints)(quad << (24 - o->input % 4 * 8)) >> 24);
+      char* at = element(sums, Dtype::f32, j);
+      store(at, load(at) + levels * load(columns.scales + j) * o->value);
+    }
+  }
+}
+
 // Anything else passes through floats, and the float layers' epilogue.
 void finish_as_floats(const IntegerConvolution& c, const Epilogue& whole, const Region r,
                       int32_t* sums, float* spare) {
@@ -80,13 +97,15 @@ void finish_as_floats(const IntegerConvolution& c, const Epilogue& whole, const 
   };
   const Columns columns(c, r);
   for (int64_t i = 0; i < r.rows; ++i) {
-    const Grid grid = c.grid[c.grid_per_row ? r.row + i : 0];
+    const Grid grid = c.grid[c.outliers ? r.row + i : 0];
     const Ints zero = static_cast<int32_t>(grid.zero) - Ints{};
     for (int64_t j = 0; j < r.columns; j += kLanes) {
       int32_t* at = sums + i * kIntegerStrip + j;
       const Vec sum = centred(load_ints(at), load_ints(columns.totals + j) * zero);
       store(at, sum * load(columns.scales + j) * grid.scale);
     }
+    if (c.outliers)
+      add_outliers(c, {r.row + i, r.column, 1, r.columns}, columns, sums + i * kIntegerStrip);
   }
 
   // The same epilogue, with the region at its origin.
@@ -124,7 +143,7 @@ void finish_as_floats(const IntegerConvolution& c, const Epilogue& whole, const 
 void finish_integers(const IntegerConvolution& c, const Epilogue& e, const Region& region,
                      int32_t* sums, float* spare) {
   const bool clamps = e.activation == Activation::none || e.activation == Activation::clamp;
-  if (c.out_grid && !c.grid_per_row && clamps && !e.after.data) {
+  if (c.out_grid && !c.outliers && clamps && !e.after.data) {
     if (!e.before.data) return finish_quickly<Residual::none>(c, e, region, sums);
     if (c.before_grid) return finish_quickly<Residual::bytes>(c, e, region, sums);
     if (e.before.dtype == Dtype::f32) return finish_quickly<Residual::floats>(c, e, region, sums);

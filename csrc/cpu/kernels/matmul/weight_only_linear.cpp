@@ -64,18 +64,25 @@ INTEL_EXT_INLINE void round_block(const char* from, int64_t count, RoundedBlock<
 // One panel of the weight.
 struct Panel {
   Panel(const WeightOnlyLinear& l, int64_t index)
-      : blocks(ceil_div(l.inputs, kBlockInputs)), group_blocks(l.group_size / kBlockInputs) {
+      : blocks(ceil_div(l.inputs, kBlockInputs)),
+        group_blocks(l.group_size / kBlockInputs),
+        scale_dtype(l.scale_dtype) {
     const int64_t bytes = blocks * kBlockInputs * kPanelOutputs * l.bits / 8;
     const int64_t first_group = index * ceil_div(blocks, group_blocks) * kPanelOutputs;
     levels = l.levels + index * bytes;
     scales = l.scales + first_group;
     zeros = l.zeros ? l.zeros + first_group : nullptr;
-    ahead = min(kAheadBytes, (ceil_div(l.outputs, kPanelOutputs) - 1 - index) * bytes);
+    ahead = min(kAheadBytes, (l.matrices * ceil_div(l.outputs, kPanelOutputs) - 1 - index) * bytes);
     groups_ahead = ahead * 8 / l.bits / l.group_size;
+  }
+
+  INTEL_EXT_INLINE Vec scale(int64_t index) const {
+    return load(scales + index, scale_dtype == Dtype::f16 ? Dtype::f16 : Dtype::bf16);
   }
 
   int64_t blocks;
   int64_t group_blocks;
+  Dtype scale_dtype;
   const uint8_t* levels;
   const uint16_t* scales;
   const uint8_t* zeros;
@@ -132,7 +139,7 @@ void multiply_rounded(const Panel& shared, const RoundedBlock<kBits>* input, int
       block_products<kBits, kVnni>(dots, levels, input + block, p.blocks);
       INTEL_EXT_UNROLL
       for (int j = 0; j < kPanelVectors; ++j) {
-        const Vec scale = load(p.scales + group + j * kLanes, Dtype::bf16);
+        const Vec scale = p.scale(group + j * kLanes);
         const Vec zero = kBits == 4 ? load_bytes(p.zeros + group + j * kLanes) : Vec{};
         INTEL_EXT_UNROLL
         for (int i = 0; i < kRows; ++i) {
@@ -163,7 +170,7 @@ void widen(const Panel p, Span blocks, int64_t lane, float* to) {
   for (int64_t block = blocks.first; block < blocks.first + blocks.count; ++block) {
     for (int64_t j = 0; j < kFloatWidth; j += kLanes) {
       const int64_t group = block / p.group_blocks * kPanelOutputs + lane + j;
-      const Vec scale = load(p.scales + group, Dtype::bf16);
+      const Vec scale = p.scale(group);
       const Vec zero = kBits == 4 ? load_bytes(p.zeros + group) : Vec{};
       INTEL_EXT_UNROLL
       for (int k = 0; k < kBlockInputs; ++k) {
@@ -194,9 +201,14 @@ class Worker {
   // Returns [row][kStrip].
   const float* multiply(const Region& r) {
     if (r.row != first_row_) enter({first_row_ = r.row, r.rows});
-    for (int64_t j = 0; j < r.columns; j += kPanelOutputs) {
-      const Panel panel(l_, (r.column + j) / kPanelOutputs);
-      multiply(panel, r.rows, sums_ + j);
+    const int64_t* choices = l_.choices ? l_.choices + r.row : nullptr;
+    for (int64_t first = 0, end; first < r.rows; first = end) {
+      for (end = choices ? first : r.rows; end < r.rows && choices[end] == choices[first];) ++end;
+      const int64_t passed = choices ? choices[first] * ceil_div(l_.outputs, kPanelOutputs) : 0;
+      for (int64_t j = 0; j < r.columns; j += kPanelOutputs) {
+        multiply(Panel(l_, passed + (r.column + j) / kPanelOutputs), {first, end - first},
+                 sums_ + first * kStrip + j);
+      }
     }
     return sums_;
   }
@@ -217,18 +229,19 @@ class Worker {
     });
   }
 
-  void multiply(const Panel& panel, int64_t rows, float* sums) const {
+  void multiply(const Panel& panel, Span rows, float* sums) const {
     if (l_.rounds_input) {
       // The portable pairs are quicker than the portable quads, and the test-only target has these.
       const bool quads = kLanes > 4 && uses_quads();
-      return quads ? multiply_rounded<kBits, (kLanes > 4)>(panel, rounded_, rows, sums)
-                   : multiply_rounded<kBits, false>(panel, rounded_, rows, sums);
+      const RoundedBlock<kBits>* input = rounded_ + rows.first * blocks_;
+      return quads ? multiply_rounded<kBits, (kLanes > 4)>(panel, input, rows.count, sums)
+                   : multiply_rounded<kBits, false>(panel, input, rows.count, sums);
     }
     for (int64_t block = 0; block < blocks_; block += kSlabBlocks) {
       const int64_t k = block * kBlockInputs;
       for (int64_t lane = 0; lane < kPanelOutputs; lane += kFloatWidth) {
         widen<kBits>(panel, {block, min(kSlabBlocks, blocks_ - block)}, lane, widened_);
-        multiply_strip({floats_ + k, l_.inputs * kStepBytes, rows,
+        multiply_strip({floats_ + rows.first * l_.inputs + k, l_.inputs * kStepBytes, rows.count,
                         min(kSlabBlocks * kBlockInputs, l_.inputs - k), widened_, kFloatWidth,
                         false, sums + lane, kStrip, block > 0});
       }
