@@ -15,7 +15,7 @@ from .atomic import write_atomically
 
 _KEY = "intel_ext.quantized"  # in the file's metadata
 _CHECKSUM_KEY = "intel_ext.checksum"
-_VERSION = 2
+_VERSION = 3
 # How other files begin, which are easily taken for ours.
 _LOOK_ALIKES = {
     b"PK\x03\x04": "is a zip archive, as torch.save writes: read it with torch.load",

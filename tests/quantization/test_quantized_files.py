@@ -100,7 +100,7 @@ def test_a_truncated_file_is_refused(path, kept):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda h, t: h.update(version=3), "format version 3.*upgrade"),
+        (lambda h, t: h.update(version=4), "format version 4.*upgrade"),
         (lambda h, t: h.update(version="1"), "'version' is '1'"),
         (lambda h, t: t["mix.weight_scale"][-1].zero_(), "'mix'.*weight_scale is not positive"),
         (lambda h, t: t["mix.weight_levels"][-1].zero_(), "'mix'.*weight_levels is blank"),
