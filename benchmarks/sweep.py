@@ -1,6 +1,7 @@
 """Looks among several hundred random layer shapes for one that optimize() makes slower."""
 
 import argparse
+import math
 import random
 import statistics
 import time
@@ -33,7 +34,8 @@ def layers(seed: int) -> Iterator[tuple[nn.Module, Tensor]]:
     pick = random.Random(seed).choice
     widths = [1, 2, 3, 7, 16, 24, 33, 64, 100, 128, 255, 256, 512, 768, 1001, 2048, 4096]
     while True:
-        kind = pick(["linear"] * 3 + ["dense"] * 4 + ["depthwise", "grouped", "1-D", "attention"])
+        others = ["depthwise", "grouped", "1-D", "3-D", "transposed", "attention"]
+        kind = pick(["linear"] * 3 + ["dense"] * 4 + others)
         batch = pick([1, 1, 2, 8])
         if kind == "linear":
             rows, inputs, outputs = pick([5, 9, 12, *widths]), pick(widths), pick(widths)
@@ -54,17 +56,19 @@ def layers(seed: int) -> Iterator[tuple[nn.Module, Tensor]]:
                 pick([1, 1, 1, 2]),
             )
             side = pick([1, 2, 5, 7, 14, 17, 28, 56, 112])
-            sides = [side * side] if kind == "1-D" else [side, side]
-            make = nn.Conv1d if kind == "1-D" else nn.Conv2d
-            layer = make(inputs, outputs, kernel, stride, kernel // 2 * dilation, dilation, groups)
-            pixels = batch * side * side
+            axes = {"1-D": 1, "3-D": 3, "transposed": pick([1, 2, 2, 3])}.get(kind, 2)
+            sides = [[side * side], [side, side], [side // 2 + 1] * 3][axes - 1]
+            make = getattr(nn, f"Conv{'Transpose' * (kind == 'transposed')}{axes}d")
+            padding = (kernel - (kind == "transposed")) // 2 * dilation
+            layer = make(inputs, outputs, kernel, stride, padding, dilation=dilation, groups=groups)
+            pixels = batch * math.prod(sides)
             if (
                 2 * pixels * layer.weight.numel() < MOST_OPERATIONS
                 and pixels * (inputs + outputs) < 4e6
             ):
                 x = torch.randn(batch, inputs, *sides)
-                last = kind != "1-D" and pick([False, True])
-                yield layer, x.contiguous(memory_format=torch.channels_last) if last else x
+                last = axes > 1 and pick([False, True])
+                yield layer, x.movedim(1, -1).contiguous().movedim(-1, 1) if last else x
 
 
 def ratio(ours: Callable, stock: Callable, x: Tensor, turns: int) -> tuple[float, float]:
@@ -93,14 +97,14 @@ def main() -> None:
         found, seconds = ratio(optimized, layer, x, 5)
         if found > 1:  # looks again, for longer
             found, seconds = ratio(optimized, layer, x, 25)
-        if found > 1.05:
+        if found > 1.1:
             name = " ".join(repr(layer).split())
             layout = "" if x.is_contiguous() else " channels-last"
             print(f"{found:5.2f} of {seconds * 1e6:6.0f} us  {list(x.shape)}{layout} {name}")
         ratios.append(found)
     print(
         f"Our time over stock's, of {len(ratios)}: mean {statistics.geometric_mean(ratios):.2f}, "
-        f"highest {max(ratios):.2f}; {sum(r > 1.05 for r in ratios)} over 1.05"
+        f"highest {max(ratios):.2f}; {sum(r > 1.1 for r in ratios)} over 1.1"
     )
 
 

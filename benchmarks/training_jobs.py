@@ -148,6 +148,13 @@ def _unet() -> Job:
     return Job(UNet(), partial(Adam, lr=1e-4), *data)
 
 
+def _volume_unet() -> Job:
+    from monai.networks.nets import BasicUNet
+
+    data = torch.randn(1, 1, 48, 48, 48), torch.randint(2, (1, 48, 48, 48))
+    return Job(BasicUNet(), partial(Adam, lr=1e-4), *data)
+
+
 JOBS: dict[str, Callable[[], Job]] = {
     **{n: partial(_images, n) for n in ("resnet50", "mobilenet_v3_large", "efficientnet_b0")},
     "bert-base": _bert,
@@ -158,7 +165,7 @@ JOBS: dict[str, Callable[[], Job]] = {
     "mlp": _table,
 }
 SUITE = list(JOBS)
-JOBS |= {"resnet18": partial(_images, "resnet18"), "unet": _unet}
+JOBS |= {"resnet18": partial(_images, "resnet18"), "unet": _unet, "unet-3d": _volume_unet}
 
 
 def load(name: str) -> Job:

@@ -1,5 +1,6 @@
 """The models that are raced, with seeded random weights, so that nothing is downloaded."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 
@@ -9,16 +10,20 @@ from torch import Tensor, nn
 Workload = tuple[nn.Module, Tensor]
 
 
+def _with_statistics(model: nn.Module, *shape: int) -> nn.Module:
+    """Without real statistics in its norms, a random network's activations decay to denormals."""
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d | nn.BatchNorm3d):
+            module.momentum = 1.0
+    with torch.no_grad():
+        model.train()(torch.randn(shape))
+    return model
+
+
 def _image_model(name: str, batch: int) -> Workload:
     import torchvision
 
-    model = torchvision.models.get_model(name)
-    # Without real statistics in its norms, a random network's activations decay to denormals.
-    for module in model.modules():
-        if isinstance(module, nn.BatchNorm2d):
-            module.momentum = 1.0
-    with torch.no_grad():
-        model(torch.randn(4, 3, 224, 224))
+    model = _with_statistics(torchvision.models.get_model(name), 4, 3, 224, 224)
     return model, torch.randn(batch, 3, 224, 224)
 
 
@@ -75,6 +80,84 @@ def _vae_decoder() -> Workload:
     return model, torch.randn(1, 4, 16, 16)
 
 
+class _Result(nn.Module):
+    """One of its model's results, for an input and some constants."""
+
+    def __init__(self, model: nn.Module, key: int | str, *constants: Tensor) -> None:
+        super().__init__()
+        self.model, self.key, self.constants = model, key, constants
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model(x, *self.constants)[self.key]
+
+
+def _basic_unet() -> Workload:
+    from monai.networks.nets import BasicUNet
+
+    return BasicUNet(), torch.randn(1, 1, 48, 48, 48)
+
+
+def _residual_unet() -> Workload:
+    """As in MONAI's tutorial on the spleen."""
+    from monai.networks.nets import UNet
+
+    model = UNet(3, 1, 2, (16, 32, 64, 128, 256), (2, 2, 2, 2), num_res_units=2)
+    return model, torch.randn(1, 1, 96, 96, 96)
+
+
+def _video_model() -> Workload:
+    import torchvision
+
+    model = _with_statistics(torchvision.models.video.r3d_18(), 2, 3, 8, 56, 56)
+    return model, torch.randn(1, 3, 16, 112, 112)
+
+
+def _diffusion_unet() -> Workload:
+    """With the sizes of DDPM's for CIFAR-10."""
+    from diffusers import UNet2DModel
+
+    down = "DownBlock2D", "AttnDownBlock2D", "DownBlock2D", "DownBlock2D"
+    up = "UpBlock2D", "UpBlock2D", "AttnUpBlock2D", "UpBlock2D"
+    blocks = {"down_block_types": down, "up_block_types": up, "attention_head_dim": None}
+    model = UNet2DModel(32, block_out_channels=(128, 256, 256, 256), **blocks)
+    return _Result(model, 0, torch.tensor([500])), torch.randn(1, 3, 32, 32)
+
+
+def _yolo() -> Workload:
+    os.environ["YOLO_OFFLINE"] = "true"  # so that importing it reaches for no network
+    from ultralytics.nn.tasks import DetectionModel
+
+    model = _with_statistics(DetectionModel("yolo11n.yaml", verbose=False), 2, 3, 320, 320)
+    return _Result(model, 0), torch.rand(1, 3, 640, 640)
+
+
+def _deeplab() -> Workload:
+    import torchvision
+
+    model = torchvision.models.segmentation.deeplabv3_resnet50(weights_backbone=None)
+    return _Result(_with_statistics(model, 4, 3, 96, 96), "out"), torch.randn(1, 3, 256, 256)
+
+
+def _vocoder() -> Workload:
+    """HiFi-GAN V1, for half a second of speech."""
+    from transformers import SpeechT5HifiGan, SpeechT5HifiGanConfig
+
+    config = SpeechT5HifiGanConfig(normalize_before=False, initializer_range=0.03)
+    return SpeechT5HifiGan(config), torch.randn(1, 32, 80)
+
+
+def _wav2vec2() -> Workload:
+    """The base model, on three seconds."""
+    from transformers import Wav2Vec2Config, Wav2Vec2Model
+
+    model = Wav2Vec2Model(Wav2Vec2Config())
+    # A parametrized module cannot be pickled, and the engines fold its weight too.
+    positions = model.encoder.pos_conv_embed.conv
+    nn.utils.parametrize.remove_parametrizations(positions, "weight")
+    positions._load_state_dict_pre_hooks.clear()
+    return _Result(model, 0), torch.randn(1, 48000)
+
+
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "resnet50-b1": partial(_image_model, "resnet50", 1),
     "resnet50-b16": partial(_image_model, "resnet50", 16),
@@ -97,7 +180,18 @@ WORKLOADS |= {
     for kind in (nn.LSTM, nn.GRU)
     for batch in (1, 32)
 }
-WORKLOADS |= {"vae-decoder": _vae_decoder, "minilm-l6-8": partial(_minilm, 8), "mlp": _mlp}
+BEYOND_CLASSIFIERS = {
+    "basic-unet-3d": _basic_unet,
+    "residual-unet-3d": _residual_unet,
+    "r3d_18": _video_model,
+    "vae-decoder": _vae_decoder,
+    "diffusion-unet": _diffusion_unet,
+    "yolo11n": _yolo,
+    "deeplabv3": _deeplab,
+    "hifi-gan": _vocoder,
+    "wav2vec2": _wav2vec2,
+}
+WORKLOADS |= BEYOND_CLASSIFIERS | {"minilm-l6-8": partial(_minilm, 8), "mlp": _mlp}
 
 
 def load(name: str) -> Workload:

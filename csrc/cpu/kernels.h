@@ -83,7 +83,9 @@ struct Filter {
   int64_t outputs;  // channels in each group
   int64_t taps;     // kernel positions
   Dtype compute;
-  bool far_apart = false;  // its stride or dilation along the width is above kFarApart
+  // The depthwise kernel cannot take it: it has a depth or a placement, or its stride or dilation
+  // along the width is above kFarApart.
+  bool far_apart = false;
 };
 
 // The depthwise kernel copies every column between its taps, which is too many beyond this.
@@ -112,10 +114,19 @@ struct PlainWeight {
   bool channels_last;
 };
 
+// How many pixels apart a convolution's results lie, where they are one phase of a larger result.
+// The epilogue's rows start at the first.
+struct Placement {
+  int64_t column = 0;  // 0 if they lie side by side
+  int64_t row = 0;
+  int64_t slice = 0;
+  int64_t volume = 0;
+};
+
 struct Convolution {
   const void* input;  // channels are adjacent
   Dtype input_dtype;
-  int64_t batch;
+  int64_t batch;  // of the result's images: of volumes, times `depth.output`
   int64_t batch_stride;
   Axis height;
   Axis width;
@@ -127,6 +138,8 @@ struct Convolution {
   Method method = Method::direct;
   // [batch, channel]: factors for the input of a dense pointwise layer in fp32.
   const float* gate = nullptr;
+  Axis depth = {};
+  Placement placement = {};
 };
 
 // Up to this many outputs of a linear layer are computed as dot products.

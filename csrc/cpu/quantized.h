@@ -82,7 +82,7 @@ struct IntegerConvolution {
   // With these, the epilogue's `before` and `out` are bytes, whatever their dtype says.
   const Grid* before_grid;
   const Grid* out_grid;
-  const float* sums = nullptr;  // [pixel][channel], if another library has made them
+  const float* sums = nullptr;  // [pixel][channel], if they have been made in floats
 };
 
 // A linear layer on float inputs, whose weight has a scale for each group of inputs.

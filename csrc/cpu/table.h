@@ -129,6 +129,8 @@ struct Kernels {
   void (*grouped_weight_gradient)(const WeightGradient&, const Threads&);
   void (*depthwise_input_gradient)(const InputGradient&, const Threads&);
   void (*layerwise_update)(const LayerwiseUpdate&, const Threads&);
+  // How many times as fast as the direct kernel Winograd's algorithm is, in floats.
+  double (*winograd_gain)(const Convolution&);
 };
 
 }  // namespace intel_ext::cpu

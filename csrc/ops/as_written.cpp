@@ -199,7 +199,10 @@ bool WrittenCall::tail_fits() const {
     if (!first) return true;
     const bool channels_last = geometry_ && residual->dim() == rank() &&
                                result_is_channels_last(layer_.operands, *geometry_);
-    if (channels_last && is_dense_channels_last(*residual)) return true;
+    if (channels_last &&
+        (is_dense_channels_last(*residual) ||
+         (residual->is_cpu() && pixel_stride(*residual) && looks_channels_last(*residual))))
+      return true;
     return residual->is_contiguous() && (!channels_last || geometry_->channels_last);
   };
   return fits(e.before, has(kBeforeFirst)) && fits(e.after, has(kAfterFirst));

@@ -87,7 +87,8 @@ at::Tensor batch_norm(const at::Tensor& input, const OptionalTensor& running_mea
   if (!has_kernel(input, e, training)) return on_stock();
   if (!training) return tail_with_gradient(input, {kBatchNorm, std::move(e), false});
 
-  auto [mean, variance] = batch_statistics(input, input.size(1));
+  auto [mean, variance] = batch_statistics({input.const_data_ptr(), dtype_of(input), input.size(1)},
+                                           input.numel() / input.size(1));
   // Stock may sum in double, where the squares do not overflow.
   if (!std::ranges::all_of(variance, [](float v) { return std::isfinite(v); })) return on_stock();
   if (given(running_mean)) {

@@ -88,6 +88,8 @@ cpu::Rows BoundEpilogue::bind_residual(const OptionalTensor& residual, const at:
   for (int64_t axis = 0; axis < kept.dim(); ++axis) {
     same_rows &= axis == channel_axis || kept.size(axis) == 1 || kept.stride(axis) == 0;
   }
+  if (const int64_t apart = channel_axis == 1 ? pixel_stride(kept) : 0; apart && !same_rows)
+    return {kept.const_data_ptr(), dtype_of(kept), apart};
   if (!same_rows)
     kept = channel_axis == kept.dim() - 1 ? emit_.view_or_copy(kept.contiguous(), kept)
                                           : to_channels_last(kept, emit_);

@@ -13,10 +13,9 @@ constexpr int64_t kMostRows = 2048;
 // With fewer, adding the pieces up would take longer than making them.
 constexpr int64_t kFewestRows = 32;
 
-cpu::Columns columns_of(const at::Tensor& tensor, int64_t channels) {
-  const int64_t rows = tensor.numel() / channels;
+cpu::Columns columns_of(cpu::Dtype dtype, int64_t rows, int64_t channels) {
   const int64_t shares = std::min<int64_t>(4 * threads().count, rows / kFewestRows);
-  return {dtype_of(tensor), rows, channels, std::max(shares, (rows + kMostRows - 1) / kMostRows),
+  return {dtype, rows, channels, std::max(shares, (rows + kMostRows - 1) / kMostRows),
           (channels / cpu::kChannelPadding + 1) * cpu::kChannelPadding};
 }
 
@@ -48,11 +47,12 @@ at::Tensor ChannelValues::tensor() const {
   return result;
 }
 
-Statistics batch_statistics(const at::Tensor& input, int64_t channels) {
-  const cpu::Columns shape = columns_of(input, channels);
+Statistics batch_statistics(const cpu::Rows& input, int64_t rows) {
+  const int64_t channels = input.stride;
+  const cpu::Columns shape = columns_of(input.dtype, rows, channels);
   const at::Tensor pieces = empty_sums(shape, 2);
   float* sums = pieces.mutable_data_ptr<float>();
-  kernels().moments({shape, input.const_data_ptr(), sums}, threads());
+  kernels().moments({shape, input.data, sums}, threads());
 
   std::vector<double> mean(channels), squares(channels);
   for (int64_t piece = 0; piece < shape.pieces; ++piece, sums += 2 * shape.stride) {
@@ -65,8 +65,8 @@ Statistics batch_statistics(const at::Tensor& input, int64_t channels) {
     }
   }
   Statistics result = {ChannelValues(channels), ChannelValues(channels)};
-  kernels().convert(result.mean.data(), cpu::Dtype::f32, input.const_data_ptr(), shape.dtype,
-                    channels, cpu::Dtype::f32);
+  kernels().convert(result.mean.data(), cpu::Dtype::f32, input.data, shape.dtype, channels,
+                    cpu::Dtype::f32);
   for (int64_t c = 0; c < channels; ++c) {
     result.mean[c] += mean[c];
     result.variance[c] = squares[c] / shape.rows;
@@ -77,8 +77,8 @@ Statistics batch_statistics(const at::Tensor& input, int64_t channels) {
 cpu::TailGradient gradient_pass(const at::Tensor& gradient, int64_t channels,
                                 const Activation& activation, const ActivationArgs& args) {
   const auto [alpha, beta] = activation.for_gradient(args);
-  return {columns_of(gradient, channels), gradient.const_data_ptr(), activation.kernel, alpha,
-          beta};
+  return {columns_of(dtype_of(gradient), gradient.numel() / channels, channels),
+          gradient.const_data_ptr(), activation.kernel, alpha, beta};
 }
 
 void run(const cpu::TailGradient& pass) { kernels().tail_gradient(pass, threads()); }

@@ -25,7 +25,8 @@ struct Statistics {
   ChannelValues mean;
   ChannelValues variance;  // biased
 };
-Statistics batch_statistics(const at::Tensor& input, int64_t channels);
+// Of dense rows.
+Statistics batch_statistics(const cpu::Rows& input, int64_t rows);
 
 // For a dense `gradient`, through this activation.
 cpu::TailGradient gradient_pass(const at::Tensor& gradient, int64_t channels,

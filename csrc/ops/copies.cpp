@@ -8,7 +8,9 @@
 
 #include <cstring>
 
+#include "ops/checks.h"
 #include "ops/host.h"
+#include "ops/layout.h"
 #include "ops/table.h"
 
 namespace intel_ext::ops {
@@ -173,9 +175,41 @@ OptionalTensor index(Emitter& emit, const at::Tensor& table, c10::List<OptionalT
   return take_rows(emit, table, *first, /*counts_back=*/true);
 }
 
-const Row kCopyRows[] = {{"aten::contiguous", contiguous}, {"aten::reshape", reshape},
-                         {"aten::pad", pad_by_nothing},    {"aten::roll", roll},
-                         {"aten::embedding", embedding},   {"aten::index.Tensor", index}};
+// Of channels-last images or volumes, by whole factors.
+OptionalTensor repeat_pixels(Emitter& emit, const at::Tensor& input, at::OptionalIntArrayRef wanted,
+                             std::optional<at::ArrayRef<double>> factors) {
+  const size_t axes = wanted ? wanted->size() : factors ? factors->size() : 0;
+  if (wanted.has_value() == factors.has_value() || size_t(input.dim()) != axes + 2 ||
+      !is_plain(input) || !is_large(input) || input.is_contiguous() ||
+      !is_dense_channels_last(input) || !looks_channels_last(input))
+    return {};
+  at::DimVector sizes(input.sizes()), spread = {sizes[0]};
+  at::Tensor from = input.movedim(1, -1);
+  for (size_t i = 0; i < axes; ++i) {
+    const double factor = wanted ? double((*wanted)[i]) / sizes[i + 2] : (*factors)[i];
+    // Stock finds each source in floats, which is exact for these.
+    if (factor != 1 && factor != 2 && factor != 4 && factor != 8) return {};
+    spread.append({sizes[i + 2], int64_t(factor)});
+    sizes[i + 2] *= factor;
+    from = from.unsqueeze(2 * i + 2);
+  }
+  spread.push_back(sizes[1]);
+  const Runs runs(from.expand(spread), c10::contiguous_strides(spread));
+  if (!runs.are_long()) return {};
+  INTEL_EXT_RECORD("copy_runs");
+  at::Tensor out = empty_channels_last(sizes, input.scalar_type(), emit);
+  runs.launch(emit, out.mutable_data_ptr());
+  return out;
+}
+
+const Row kCopyRows[] = {{"aten::upsample_nearest2d.vec", repeat_pixels},
+                         {"aten::upsample_nearest3d.vec", repeat_pixels},
+                         {"aten::contiguous", contiguous},
+                         {"aten::reshape", reshape},
+                         {"aten::pad", pad_by_nothing},
+                         {"aten::roll", roll},
+                         {"aten::embedding", embedding},
+                         {"aten::index.Tensor", index}};
 
 }  // namespace
 }  // namespace intel_ext::ops

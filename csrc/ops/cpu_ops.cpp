@@ -9,6 +9,7 @@
 #include "ops/onednn.h"
 #include "ops/packed_layer.h"
 #include "ops/route.h"
+#include "ops/transposed.h"
 #include "ops/twins.h"
 #include "runtime/memory.h"
 #include "runtime/weight_cache.h"
@@ -19,13 +20,7 @@ namespace {
 void run_on_weight(const Layer& layer, const cpu::Convolution& c, const Tail& tail, Emitter& emit) {
   const at::Tensor& weight = layer.operands.weight;
   run_packed(
-      c, tail, weight, layer.policy.prepack,
-      [&](void* to) {
-        const bool channels_last = !weight.is_contiguous() && is_dense_channels_last(weight);
-        const at::Tensor dense = channels_last ? weight : weight.contiguous();
-        kernels().pack(c.filter, {dense.const_data_ptr(), dtype_of(dense), channels_last}, to,
-                       threads());
-      },
+      c, tail, weight, layer.policy.prepack, [&](void* to) { pack_weight(c.filter, weight, to); },
       emit);
 }
 
@@ -67,32 +62,25 @@ at::Tensor our_linear(const Layer& layer, const at::Tensor& rows, at::IntArrayRe
 }
 
 void our_convolution(const at::Tensor& out, const Layer& layer, const at::Tensor& given_input,
-                     int64_t groups, const ConvolutionShape& shape, Emitter& emit,
+                     const Geometry& geometry, const ConvolutionShape& shape, Emitter& emit,
                      const float* gate = nullptr) {
-  const at::IntArrayRef sizes = out.sizes();
   const at::Tensor& weight = layer.operands.weight;
   const bool readable = given_input.stride(1) == 1 || given_input.size(1) == 1;
   const at::Tensor input = readable ? given_input : to_channels_last(given_input, emit);
-  const auto axis = [&](int64_t i) -> cpu::Axis {
-    if (i < 0) return {};
-    return {input.size(i + 2), sizes[i + 2],      weight.size(i + 2), shape.stride[i],
-            shape.leading[i],  shape.dilation[i], input.stride(i + 2)};
-  };
-  const cpu::Axis height = axis(shape.axes - 2);
-  const cpu::Axis width = axis(shape.axes - 1);
-  const cpu::Filter filter = {groups,
-                              weight.size(1),
-                              weight.size(0) / groups,
-                              height.kernel * width.kernel,
-                              dtype_of(layer.compute_dtype()),
-                              std::max(width.stride, width.dilation) > cpu::kFarApart};
   const BoundEpilogue epilogue(kConvolution, layer, out, 1, emit);
   Tail tail = epilogue.get();
   tail.epilogue.out.stride = out.stride(-1);
-  run_on_weight(layer,
-                {input.const_data_ptr(), dtype_of(input), sizes[0], input.stride(0), height, width,
-                 filter, nullptr, layer.policy.winograd, nullptr, cpu::Method::direct, gate},
-                tail, emit);
+  if (geometry.transposed) {
+    Policy policy = layer.policy;
+    policy.dtype = layer.compute_dtype();
+    return convolve_transposed({input, weight, out.sizes(), shape, geometry.groups, policy}, tail,
+                               emit);
+  }
+  cpu::Convolution c = describe_convolution(input, weight.sizes(), out.sizes(), shape,
+                                            geometry.groups, layer.compute_dtype());
+  c.winograd = layer.policy.winograd;
+  c.gate = gate;
+  run_on_weight(layer, c, tail, emit);
 }
 
 Layer up_to_norm(const Layer& layer) {
@@ -136,7 +124,7 @@ std::optional<at::DimVector> sizes_on_our_kernel(const Layer& layer, const Geome
 
 void convolve_into(const at::Tensor& out, const Layer& layer, const Geometry& geometry,
                    Emitter& emit, const float* gate) {
-  our_convolution(out, layer, layer.operands.input, geometry.groups,
+  our_convolution(out, layer, layer.operands.input, geometry,
                   convolution_shape(layer.operands, geometry), emit, gate);
 }
 
@@ -175,7 +163,7 @@ at::Tensor convolution_cpu(const Layer& layer, const Geometry& geometry, Emitter
   at::Tensor out;
   if (const Route route = convolution_route(layer, geometry); route == Route::ours) {
     out = empty_channels_last(sizes, layer.result_dtype(), emit);
-    our_convolution(out, layer, input, geometry.groups, shape, emit);
+    our_convolution(out, layer, input, geometry, shape, emit);
   } else {
     emit.once();
     const at::Tensor x = to_channels_last(input);

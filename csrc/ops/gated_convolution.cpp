@@ -31,7 +31,7 @@ bool gated_convolution(Emitter& emit, Stack& stack) {
     const auto sizes = sizes_on_our_kernel(layer, geometry);
     const auto is = [](int64_t value) { return [value](int64_t x) { return x == value; }; };
     if (!sizes || layer.compute_dtype() != at::kFloat || geometry.groups != 1 ||
-        !std::ranges::all_of(weight.sizes().slice(2), is(1)) ||
+        geometry.transposed || !std::ranges::all_of(weight.sizes().slice(2), is(1)) ||
         !std::ranges::all_of(geometry.stride, is(1)) ||
         !std::ranges::all_of(geometry.padding, is(0))) {
       return false;

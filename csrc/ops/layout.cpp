@@ -117,6 +117,17 @@ bool is_dense_channels_last(const at::Tensor& tensor) {
   return true;
 }
 
+int64_t pixel_stride(const at::Tensor& t) {
+  if (t.dim() < 3 || t.size(-1) < 2 || t.size(1) < 2 || t.stride(-1) < t.size(1)) return 0;
+  at::DimVector whole(t.sizes());
+  whole[1] = t.stride(-1);
+  const at::DimVector strides = channels_last_strides(whole);
+  for (int64_t axis = 0; axis < t.dim(); ++axis) {
+    if (t.size(axis) != 1 && t.stride(axis) != strides[axis]) return 0;
+  }
+  return whole[1];
+}
+
 bool has_channels_last_strides(const at::Tensor& t) {
   return t.dim() == 4 && !t.is_contiguous() && is_dense_channels_last(t) && looks_channels_last(t);
 }

@@ -30,6 +30,8 @@ at::Tensor with_own_gradient_layout(const at::Tensor& weight);
 
 // Whether the tensor has no gaps, with channels innermost.
 INTEL_EXT_API bool is_dense_channels_last(const at::Tensor& tensor);
+// How far apart its pixels are if it is some channels of such a tensor, and otherwise 0.
+int64_t pixel_stride(const at::Tensor& tensor);
 // Of images that are dense in channels-last, and that no other layout describes.
 bool has_channels_last_strides(const at::Tensor& tensor);
 

@@ -2,14 +2,43 @@
 
 #include "cpu/table.h"
 #include "ops/host.h"
+#include "ops/layout.h"
 #include "ops/route.h"
 #include "runtime/memory.h"
 #include "runtime/weight_cache.h"
 
 namespace intel_ext::ops {
 
+void pack_weight(const cpu::Filter& filter, const at::Tensor& weight, void* to) {
+  const bool channels_last = !weight.is_contiguous() && is_dense_channels_last(weight);
+  const at::Tensor dense = channels_last ? weight : weight.contiguous();
+  kernels().pack(filter, {dense.const_data_ptr(), dtype_of(dense), channels_last}, to, threads());
+}
+
+cpu::Convolution describe_convolution(const at::Tensor& input, at::IntArrayRef weight_sizes,
+                                      at::IntArrayRef sizes, const ConvolutionShape& shape,
+                                      int64_t groups, at::ScalarType compute) {
+  const auto axis = [&](int64_t i) -> cpu::Axis {
+    if (i < 0) return {};
+    return {input.size(i + 2), sizes[i + 2],      weight_sizes[i + 2], shape.stride[i],
+            shape.leading[i],  shape.dilation[i], input.stride(i + 2)};
+  };
+  const cpu::Axis depth = axis(shape.axes - 3), width = axis(shape.axes - 1);
+  const bool far_apart = shape.axes == 3 || std::max(width.stride, width.dilation) > cpu::kFarApart;
+  return {.input = input.const_data_ptr(),
+          .input_dtype = dtype_of(input),
+          .batch = sizes[0] * depth.output,
+          .batch_stride = input.stride(0),
+          .height = axis(shape.axes - 2),
+          .width = width,
+          .filter = {groups, weight_sizes[1], weight_sizes[0] / groups,
+                     c10::multiply_integers(weight_sizes.slice(2)), dtype_of(compute), far_apart},
+          .packed = nullptr,
+          .depth = depth};
+}
+
 void run_packed(cpu::Convolution c, const Tail& tail, const at::Tensor& weight, bool keep,
-                c10::function_ref<void(void*)> pack, Emitter& emit) {
+                c10::function_ref<void(void*)> pack, Emitter& emit, const Form& variant) {
   using enum cpu::Method;
   const cpu::Kernels& k = kernels();
   const cpu::Filter& f = c.filter;
@@ -33,7 +62,8 @@ void run_packed(cpu::Convolution c, const Tail& tail, const at::Tensor& weight, 
     return suits ? scaled.view(at::kShort) : otherwise;
   };
   const auto prepare = [&](Form::Kind kind, c10::function_ref<at::Tensor()> make) {
-    const Form form = {kind, scalar_type_of(f.compute), &k, f.groups, f.far_apart};
+    const Form form = {
+        kind, scalar_type_of(f.compute), &k, f.groups, f.far_apart, variant.sizes, variant.phase};
     return emit.weight(weight, form, keep, make);
   };
 

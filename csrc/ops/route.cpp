@@ -6,6 +6,7 @@
 #include "cpu/table.h"
 #include "ops/host.h"
 #include "ops/onednn.h"
+#include "ops/transposed.h"
 
 namespace intel_ext::ops {
 namespace {
@@ -57,10 +58,11 @@ bool takes_products(at::ScalarType dtype) {
 // benchmarks/layers.py.
 Route convolution_route(const Layer& layer, const Geometry& g) {
   const at::Tensor& weight = layer.operands.weight;
-  if (g.transposed || weight.dim() == 5) return Route::stock;
+  if (g.transposed && !has_phases(g.stride, g.dilation, weight.dim() - 2)) return Route::stock;
   const at::ScalarType dtype = layer.compute_dtype();
-  const cpu::Filter filter = {g.groups, weight.size(1), weight.size(0) / g.groups, 1,
-                              dtype_of(dtype)};
+  cpu::Filter filter = {g.groups, weight.size(1),  weight.size(0) / g.groups,
+                        1,        dtype_of(dtype), g.transposed || weight.dim() == 5};
+  if (g.transposed) std::swap(filter.inputs, filter.outputs);
   bool onednn_wins;
   if (kernels().is_depthwise(filter)) {
     // That kernel multiplies in fp32. In bf16, groups of 4: 64 against 48; of 8: 66 against 86.
@@ -70,7 +72,7 @@ Route convolution_route(const Layer& layer, const Geometry& g) {
     onednn_wins = has_amx(dtype) || (g.groups > 1 && 2 * filter.outputs <= kernels().lanes);
   }
   const bool even_padding = g.padding.size() <= 2 || g.padding.slice(0, 2) == g.padding.slice(2);
-  return choose(layer, weight.dim() == 4 && even_padding, onednn_wins);
+  return choose(layer, weight.dim() == 4 && !g.transposed && even_padding, onednn_wins);
 }
 
 // Reading in place transposes the input and the result instead. On Zen 4 that costs BERT at 128

@@ -56,6 +56,30 @@ OptionalTensor over_images(Emitter& emit, const at::Tensor& input, at::OptionalI
   return out;
 }
 
+// For each axis, with the last one last. Nothing if stock would refuse them.
+std::optional<std::array<cpu::Axis, 3>> windows_of(const at::Tensor& input, at::IntArrayRef sizes,
+                                                   at::IntArrayRef stride, at::IntArrayRef padding,
+                                                   at::IntArrayRef dilation, bool ceil_mode) {
+  const size_t axes = input.dim() - 2;
+  if (stride.empty()) stride = sizes;
+  for (const at::IntArrayRef values : {sizes, stride, padding, dilation}) {
+    if ((values.size() != 1 && values.size() != axes) || std::ranges::max(values) > INT16_MAX)
+      return {};
+  }
+  std::array<cpu::Axis, 3> windows;
+  for (size_t i = 0; i < axes; ++i) {
+    const auto get = [&](at::IntArrayRef values) { return values[i % values.size()]; };
+    cpu::Axis& a = windows[3 - axes + i] = {
+        input.size(2 + i), 0, get(sizes), get(stride), get(padding), get(dilation)};
+    if (std::min({a.kernel, a.stride, a.dilation}) < 1 || a.padding < 0 || a.padding > a.kernel / 2)
+      return {};
+    a.output = at::native::pooling_output_shape(a.input, a.kernel, a.padding, a.stride, a.dilation,
+                                                ceil_mode);
+    if (a.output < 1) return {};
+  }
+  return windows;
+}
+
 OptionalTensor over_windows(Emitter& emit, Kernel kernel, const at::Tensor& input,
                             at::IntArrayRef sizes, at::IntArrayRef stride, at::IntArrayRef padding,
                             at::IntArrayRef dilation, bool ceil_mode, cpu::Pooling settings) {
@@ -65,20 +89,11 @@ OptionalTensor over_windows(Emitter& emit, Kernel kernel, const at::Tensor& inpu
                               !ops::looks_channels_last(input);
   if (!channels_first && !is_channels_last_image(input) && kernel != &cpu::Kernels::max_pool_bytes)
     return {};
-  if (stride.empty()) stride = sizes;
-  for (const at::IntArrayRef values : {sizes, stride, padding, dilation}) {
-    if (values.empty() || values.size() > 2 || std::ranges::max(values) > INT16_MAX) return {};
-  }
-  for (const size_t i : {0, 1}) {
-    const auto get = [&](at::IntArrayRef values) { return values[i % values.size()]; };
-    cpu::Axis& a = i == 0 ? settings.height : settings.width;
-    a = {input.size(2 + i), 0, get(sizes), get(stride), get(padding), get(dilation)};
-    if (std::min({a.kernel, a.stride, a.dilation}) < 1 || a.padding < 0 || a.padding > a.kernel / 2)
-      return {};
-    a.output = at::native::pooling_output_shape(a.input, a.kernel, a.padding, a.stride, a.dilation,
-                                                ceil_mode);
-    if (a.output < 1 || (channels_first && a.kernel < a.stride)) return {};
-  }
+  const auto windows = windows_of(input, sizes, stride, padding, dilation, ceil_mode);
+  const auto has_gaps = [](const cpu::Axis& a) { return a.kernel < a.stride; };
+  if (!windows || (channels_first && std::ranges::any_of(*windows, has_gaps))) return {};
+  settings.height = (*windows)[1];
+  settings.width = (*windows)[2];
 
   INTEL_EXT_RECORD("pool");
   at::Tensor out = ops::empty_channels_last(
@@ -95,6 +110,38 @@ OptionalTensor adaptive_avg_pool2d(Emitter& emit, const at::Tensor& input, at::I
   if (!out) return {};
   const int64_t channels = input.size(1);
   return out->as_strided(out->sizes(), {channels, 1, channels, channels});
+}
+
+// Over each image of the volumes, and then along their depth.
+OptionalTensor max_pool3d(Emitter& emit, const at::Tensor& input, at::IntArrayRef sizes,
+                          at::IntArrayRef stride, at::IntArrayRef padding, at::IntArrayRef dilation,
+                          bool ceil_mode) {
+  if (!is_readable(input, input.scalar_type()) || input.dim() != 5 || input.is_contiguous() ||
+      !ops::is_dense_channels_last(input) || !ops::looks_channels_last(input))
+    return {};
+  const auto windows = windows_of(input, sizes, stride, padding, dilation, ceil_mode);
+  if (!windows) return {};
+  INTEL_EXT_RECORD("pool");
+  const auto& [depth, height, width] = *windows;
+  const int64_t batch = input.size(0), channels = input.size(1),
+                pixels = height.output * width.output;
+  const at::Tensor images =
+      emit.result({batch, depth.input, pixels, channels}, input.scalar_type());
+  at::Tensor out = ops::empty_channels_last(
+      {batch, channels, depth.output, height.output, width.output}, input.scalar_type(), emit);
+  const cpu::Dtype dtype = ops::dtype_of(input);
+  emit.launch([first = cpu::Pooling{input.const_data_ptr(), images.mutable_data_ptr(), dtype,
+                                    batch * depth.input, channels, height, width},
+               second = cpu::Pooling{images.const_data_ptr(),
+                                     out.mutable_data_ptr(),
+                                     dtype,
+                                     batch,
+                                     pixels * channels,
+                                     depth,
+                                     {}}] {
+    for (const cpu::Pooling* pass : {&first, &second}) ops::kernels().max_pool(*pass, threads());
+  });
+  return out;
 }
 
 }  // namespace
@@ -148,6 +195,7 @@ OptionalTensor mul(Emitter& emit, const at::Tensor& first, const at::Tensor& sec
 const ops::Row kPoolingRows[] = {{"aten::adaptive_avg_pool2d", adaptive_avg_pool2d},
                                  {"aten::avg_pool2d", avg_pool2d},
                                  {"aten::max_pool2d", max_pool2d},
+                                 {"aten::max_pool3d", max_pool3d},
                                  {"aten::mean.dim", mean},
                                  {"aten::mul.Tensor", mul}};
 

@@ -172,6 +172,7 @@ void make_room(std::vector<Copy>& copies, const View& view, const Form& form,
   std::erase_if(copies, [&](const Copy& copy) {
     Form sibling = form;
     sibling.kind = copy.form.kind;
+    sibling.phase = copy.form.phase;
     return copy.view == view && (copy.form == form || copy.form != sibling);
   });
   std::vector<View> others;  // the oldest first

@@ -4,8 +4,8 @@
 // access, through `.data` too. So weights must be read here through `const_data_ptr`. Version
 // counters alone miss `.data` and fused optimizers. Copy-on-write, which uses the same hook, breaks
 // when a storage is resized, and frees memory under a reader when two threads race. A weight's
-// copies differ in nothing but their kind, and are freed with its storage. It has more than one
-// only for Winograd's `transformed` filters, or if layers of different geometry share it.
+// copies differ in nothing but their kind and phase, and are freed with its storage. It has more
+// than one only for Winograd's `transformed` filters, or if layers of different geometry share it.
 #pragma once
 
 #include <c10/util/FunctionRef.h>
@@ -21,7 +21,9 @@ struct Form {
   const void* kernels = nullptr;
   int64_t groups = 1;
   bool far_apart = false;
-  std::array<int64_t, 2> matrix = {};  // the shape that a quantized weight stands for
+  // The shape that a quantized weight stands for, or a transposed convolution's strides.
+  std::array<int64_t, 3> sizes = {};
+  int64_t phase = 0;  // of the latter, whose taps each lie in one phase's copy
 
   bool operator==(const Form&) const = default;
 };

@@ -108,6 +108,7 @@ def _of_python_op(function: FunctionType, node: Node) -> Effects:
     given = dict(zip(_parameters(function), node.args, strict=False)) | node.kwargs
     return Effects(
         gives_tensor=function.__annotations__.get("return") in (torch.Tensor, "Tensor"),
+        is_fresh=function in (F.group_norm, F.instance_norm),
         writes=bool(given.get("inplace")),
         is_irreversible=_draws(function) or any(given.get(n) is not None for n in _HIDDEN_WRITES),
     )

@@ -9,6 +9,7 @@ from torch import nn
 from .. import _C
 from .plan import Plan
 from .tracer import Call
+from .tracer.decline import STORES_STATE
 
 # Of kinds of call, and of plans for each.
 _MOST_KINDS = _MOST_VARIANTS = 8
@@ -44,6 +45,7 @@ class Variants:
         self._by_shapes: dict[tuple[Any, ...], Plan] = {}  # where a check has failed
         self._traces: float = _MOST_TRACES
         self._surprises = 0
+        self._has_waited = False
 
     def __iter__(self) -> Iterator[Plan]:
         return (plan for plans in self._plans.values() for plan in plans)
@@ -97,6 +99,9 @@ class Variants:
 
     def keep(self, key: Key, plan: Plan, failed_on: tuple[Any, ...] | None = None) -> None:
         """`failed_on` are the inputs that it took, if another plan's check failed on them."""
+        if STORES_STATE in (plan.refusal or "") and not self._has_waited:
+            self._has_waited = True  # a block may fill a cache on its first call, and on no other
+            return
         plans = [plan, *(other for other in self._plans.get(key, ()) if other is not plan)]
         plans.sort(key=lambda each: each.refusal is not None)
         if failed_on is not None:

@@ -13,6 +13,7 @@ from .low_rank import scale_low_rank_paths
 from .options import Options
 from .pooling import use_our_pool
 from .precision import keep_narrow
+from .sample_norms import fuse_sample_norms
 
 
 def rewrite(graph: Graph, options: Options) -> list[Group]:
@@ -24,6 +25,8 @@ def rewrite(graph: Graph, options: Options) -> list[Group]:
         fuse_formulas(graph)
         scale_low_rank_paths(graph)
     groups = fuse_groups(graph, options)
+    if options.channels_last and options.aten_overrides and options.epilogues:
+        fuse_sample_norms(graph)
     if any(group.form for group in groups):
         hand_over_bytes(graph)
     if any(group.policy.dtype for group in groups):

@@ -10,6 +10,7 @@ of it, which are asked when the block runs. So is the value itself: stock often 
 where there is one channel or one pixel.
 """
 
+import operator
 from dataclasses import replace
 from typing import Any
 
@@ -18,11 +19,23 @@ from torch.fx import Graph, Node
 
 from .. import _C
 from ..ops.fused_call import Policy, Tail
+from ..ops.norm_call import sample_norm
 from .group import OPERANDS
-from .vocabulary import Kind, describe
+from .vocabulary import Kind, check, describe, unpack
 
 _FOLLOW_LAYOUT = {Kind.NORM, Kind.ACTIVATION, Kind.ADD, Kind.MUL, Kind.DROPOUT, Kind.FOLLOWER}
 _IGNORE_LAYOUT = {Kind.ERASER, Kind.RANK, Kind.SHAPE}
+
+
+def _is_split(node: Node) -> bool:
+    """Whether it cuts its input along the channels, or takes pieces from what did."""
+    if node.target in (operator.getitem, unpack):
+        whole = node.args[0]
+        is_list = isinstance(whole, Node) and whole.target is not operator.getitem
+        return is_list and type(node.args[1]) is int and _is_split(whole)  # type: ignore[arg-type]
+    axis = node.args[2] if len(node.args) > 2 else node.kwargs.get("dim")
+    is_cut = node.target in ("chunk", "split", torch.chunk, torch.split) and bool(node.args)
+    return is_cut and type(axis) is int and axis == 1
 
 
 class _Analysis:
@@ -35,6 +48,8 @@ class _Analysis:
         for node in self.nodes:
             call = self.calls[node]
             self.origin[node] = self.origin.get(call.input, node) if call and call.aliases else node
+            if _is_split(node):
+                self.origin[node] = self.origin[node.all_input_nodes[0]]
             if call and call.in_place:
                 self.last_write[self.origin[node]] = node
             inputs = node.all_input_nodes
@@ -62,6 +77,8 @@ class _Analysis:
                 leader = leading_residual(node)
                 if leader and not self.is_private(leader):
                     self.restored.add(node)
+            elif node.target is sample_norm:
+                self.made_private.add(node)
             elif group and group.is_norm:
                 if blind and self.is_private(node.all_input_nodes[0]):
                     self.made_private.add(node)
@@ -89,6 +106,11 @@ class _Analysis:
                 for name, value in operands.items()
                 if name not in readable
             )
+        counts = node.target is len or (node.target is check and node.args[1] is len)
+        if _is_split(node) or (counts and _is_split(node.all_input_nodes[0])):
+            return True
+        if node.target is sample_norm:
+            return not any(map(self.is_private, node.all_input_nodes[1:]))
         call = self.calls[node]
         if call is None:
             return False
@@ -143,6 +165,14 @@ def _inherited(
     """What stock lays `node` out by: a leading residual that is not private, and the sources."""
     group = node.meta.get("group")
     leader = leading_residual(node) if group else None
+    if node.target is sample_norm:
+        source = node.all_input_nodes[0]
+        if not node.args[1]:  # stock's InstanceNorm is always channels-first
+            return None, []
+        if analysis.is_private(source):
+            return None, sources[analysis.origin[source]]
+        with node.graph.inserting_before(node):
+            return None, [node.graph.call_function(_C.looks_channels_last, (source,))]
     if not (group and group.geometry):
         joined = list(filter(analysis.is_private, node.all_input_nodes))
         call = analysis.calls[node]

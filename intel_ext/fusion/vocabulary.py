@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.fx import Node
 
+from ..ops.norm_call import sample_norm
 from ..ops.quantized_call import quantized_layer
 
 
@@ -197,6 +198,7 @@ _spell_operator(Kind.FOLLOWER, "div", {"other": None}, "truediv")
 
 for _kind, _names in (
     (Kind.FOLLOWER, "max_pool2d avg_pool2d adaptive_avg_pool2d interpolate pad cat concat"),
+    (Kind.FOLLOWER, "max_pool3d pixel_shuffle"),
     (Kind.VIEW, "view reshape flatten squeeze unsqueeze expand expand_as"),
     (Kind.PERMUTE, "permute transpose"),
     (Kind.ERASER, "layer_norm mean"),
@@ -205,6 +207,7 @@ for _kind, _names in (
 ):
     for _name in _names.split():
         _spell(_kind, _name, None)
+_spell(Kind.FOLLOWER, "sample_norm", None, sample_norm)
 # These change a tensor's strides in place.
 for _name in ("squeeze_", "unsqueeze_", "transpose_"):
     del _SPELLINGS[_name]
@@ -239,7 +242,7 @@ def stored_tensor(value: object) -> torch.Tensor | None:
     return tensor if isinstance(tensor, torch.Tensor) else None
 
 
-def _bind(node: Node, parameters: dict[str, Any] | None) -> dict[str, Any] | None:
+def bind(node: Node, parameters: dict[str, Any] | None) -> dict[str, Any] | None:
     if parameters is None:
         changes_meaning = {"out", "dtype", "return_indices"}
         if not node.args or any(node.kwargs.get(name) for name in changes_meaning):
@@ -259,7 +262,7 @@ def describe(node: Node) -> Call | None:
         kind = _ATTRIBUTES.get(str(node.args[1]))
         return kind and Call(kind, "getattr", {"input": node.args[0]})
     spelling = _SPELLINGS.get(node.target)
-    args = spelling and _bind(node, spelling.parameters)
+    args = spelling and bind(node, spelling.parameters)
     if not spelling or not args:
         return None
     in_place = args.pop("inplace", False) or spelling.in_place
@@ -274,7 +277,7 @@ def describe(node: Node) -> Call | None:
         in_place = False
     if spelling.name == "pad" and "circular" in (*node.args[2:], node.kwargs.get("mode")):
         return None  # its result is channels-first whatever its input is
-    if spelling.name == "max_pool2d" and len(node.args) > 6 and node.args[6]:
+    if spelling.name.startswith("max_pool") and len(node.args) > 6 and node.args[6]:
         return None
     return Call(spelling.kind, spelling.name, args, in_place)
 

@@ -12,6 +12,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 _WRITERS = ("__setitem__", "apply_", "map_", "map2_")
 _SHARERS = ("__dlpack__", "share_memory_", "storage")
 _READERS = ("numpy", "tolist", "__array__", "__reduce_ex__", "__deepcopy__", "map_", "map2_")
+_PRODUCTS = ("matmul", "__matmul__", "mm")
+_TRANSPOSES = (Tensor.t, Tensor.T.__get__, Tensor.mT.__get__)  # type: ignore[attr-defined]
 _NO_MEMORY = "a quantized layer's weight has no memory to share: clone() it"
 
 
@@ -20,6 +22,7 @@ class LazyWeight(Tensor):
 
     _compute: Callable[[], Tensor]
     owner: Any  # unless it is a view
+    turned: Any = None  # the layer, if it is the transpose of its weight
 
     @staticmethod
     def __new__(
@@ -45,11 +48,20 @@ class LazyWeight(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and not kwargs and type(args[1]) is cls:
-            owner, bias = args[1].owner, args[2] if len(args) > 2 else None
-            if owner is not None and owner._serves_as_linear(bias):
-                return owner._product(args[0])
         name = getattr(func, "__name__", "")
+        padded: Any = *args, None, None, None
+        first, second, bias = padded[:3]
+        if not kwargs and type(second) is cls and type(first) is not cls:
+            owner = (
+                second.owner if func is F.linear else second.turned if name in _PRODUCTS else None
+            )
+            if owner is not None and owner._serves_as_linear and (bias is None or bias.dim() == 1):
+                return owner._product(first, bias)
+        if func in _TRANSPOSES and first.owner is not None and first.dim() == 2:
+            like = torch.empty(first.shape, dtype=first.dtype, device="meta").t()
+            turned = cls(lambda: first._compute().t(), like, first.device)
+            turned.turned = first.owner
+            return turned
         if type(args[0] if args else None) is cls:
             replaces = func == Tensor.data.__set__  # type: ignore[attr-defined]
             if replaces and isinstance(args[0].owner, nn.Embedding):  # as transformers resizes one

@@ -4,6 +4,7 @@ Pickled models name these classes and hold their attributes, which must stay as 
 """
 
 import json
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -71,6 +72,11 @@ class QuantizedModule(nn.Module):
         """For code that reads the float layer's. It is computed when its elements are needed."""
         if torch._C._is_tracing() or torch.compiler.is_compiling():
             return self._float_weight()
+        if self.heads and "trainable_tokens" in sys._getframe(1).f_globals.get("__name__", ""):
+            raise RuntimeError(
+                "PEFT's trainable tokens would miss the head that is tied to this quantized "
+                "embedding: leave both in floats with the config's skip"
+            )
         like = self.anchor.new_empty(self.weight_shape, device="meta")
         like = like.mT.contiguous() if self.transposed_weight else like
         lazy = LazyWeight(self._float_weight, like, self.anchor.device, self)
@@ -79,7 +85,11 @@ class QuantizedModule(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A weight is assigned by code that ties weights, and is rounded as this one was."""
-        if name != "weight":
+        if name in WEIGHT_TENSORS and type(value) is nn.Parameter and value.is_floating_point():
+            # Transformers may take a tied weight's name for a pattern, which these match.
+            if name == "weight_levels":
+                self.weight = value  # type: ignore[misc]
+        elif name != "weight":
             super().__setattr__(name, value)
         elif not isinstance(value, Tensor) or value.shape != self.weight.shape:
             raise read_only()
@@ -126,8 +136,9 @@ class QuantizedModule(nn.Module):
         for head in tied:
             head._share(self)
 
-    def _serves_as_linear(self, bias: Tensor | None) -> bool:
-        """Whether `_product` stands for `F.linear` with its weight and this bias."""
+    @property
+    def _serves_as_linear(self) -> bool:
+        """Whether `_product` stands for `F.linear` with its weight."""
         return False
 
     @property
@@ -243,19 +254,19 @@ class QuantizedLayer(QuantizedModule):
     """A linear layer or a convolution."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._product(input)
+        return self._product(input, self.bias)
 
-    def _product(self, input: Tensor) -> Tensor:
+    def _product(self, input: Tensor, bias: Tensor | None) -> Tensor:
         self._check_is_frozen()
-        result: Tensor = quantized_layer(*self._operands(input))
+        result: Tensor = quantized_layer(*self._operands(input, bias))
         return result
 
     def _unrounded(self, input: Tensor) -> Tensor:
         """What it would give in float32 if only its weight were rounded."""
-        result: Tensor = in_floats(*self._operands(input))
+        result: Tensor = in_floats(*self._operands(input, self.bias))
         return result
 
-    def _operands(self, input: Tensor) -> tuple[Any, ...]:
+    def _operands(self, input: Tensor, bias: Tensor | None) -> tuple[Any, ...]:
         order = self.input_order
         if order is not None and input.shape[-1] == self.weight_shape[1]:  # or the op will raise
             input = input.index_select(-1, order)
@@ -267,11 +278,12 @@ class QuantizedLayer(QuantizedModule):
             self.smoothing,
         )
         form = self.weight_shape, self.group_size, self.rounding, self.dtype
-        return input, weight, self.bias, form, self.window
+        return input, weight, bias, form, self.window
 
-    def _serves_as_linear(self, bias: Tensor | None) -> bool:
+    @property
+    def _serves_as_linear(self) -> bool:
         # A static layer's grid was not made for another input.
-        return self.rounding != "static" and not self.transposed_weight and bias is self.bias
+        return self.rounding != "static" and not self.transposed_weight
 
 
 class QuantizedEmbedding(QuantizedModule):
@@ -323,6 +335,11 @@ class QuantizedExperts(nn.Module):
         rows = rows.float() * top_k_weights.reshape(-1, 1).index_select(0, order)
         sums = torch.zeros_like(hidden_states, dtype=rows.dtype).index_add(0, tokens, rows)
         return sums.to(hidden_states.dtype)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        if key := next((k for k in state_dict if k.startswith(prefix) and "lora_" in k), None):
+            rest[-1].append(f"{key} adapts quantized experts: leave them in floats with skip")
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _project(self, name: str, rows: Tensor, choices: Tensor) -> Tensor:
         result: Tensor = getattr(self, name)(rows, choices)

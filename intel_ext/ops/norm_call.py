@@ -73,3 +73,15 @@ def _fits(input: Any, momentum: Any, tensors: Any) -> bool:
         and input.numel() > input.size(1)
         and all(tensor is None or _C.is_plain_tensor(tensor) for tensor in tensors)
     )
+
+
+def sample_norm(input: Any, groups: int, *rest: Any) -> Any:
+    """`intel_ext::sample_norm`, after the checks of torch's wrappers."""
+    checks: Any = F
+    if groups:
+        checks._verify_batch_size(
+            [input.size(0) * input.size(1) // groups, groups, *input.shape[2:]]
+        )
+    else:
+        checks._verify_spatial_size(input.size())
+    return torch.ops.intel_ext.sample_norm(input, groups, *rest)

@@ -18,6 +18,7 @@ from torch import nn
 from .. import _C
 from ..fusion.pooling import max_pool2d
 from ..fusion.vocabulary import RANK_CHECKS, check, is_native_op, unpack
+from ..ops.norm_call import sample_norm
 from ..ops.quantized_call import dequantize, quantized_experts
 from .indexing import getitem, setitem
 from .layers import LAYOUT_SPELLINGS
@@ -296,12 +297,14 @@ def _embedding(builder: Builder, name: str, input: Any, weight: Any, *rest: Any)
 def _interpolate(builder: Builder, _: str, input: Any, size: Any, scale: Any, *rest: Any) -> Any:
     mode, aligned, recomputes, antialias = rest
     require(not recomputes and antialias is False and (size is None) != (scale is None))
-    require((mode == "nearest" and aligned is None) or mode == "bilinear")
-    builder.assume_rank(input, 4)
-    size, scale = ([v] * 2 if type_of(v) in (Type.INT, Type.FLOAT) else v for v in (size, scale))
+    require((mode == "nearest" and aligned is None) or mode in ("bilinear", "trilinear"))
+    given = size if scale is None else scale
+    axes = 3 if mode == "trilinear" or (type(given) in (tuple, list) and len(given) == 3) else 2
+    builder.assume_rank(input, axes + 2)
+    size, scale = ([v] * axes if type_of(v) in (Type.INT, Type.FLOAT) else v for v in (size, scale))
     corners = {} if mode == "nearest" else {"align_corners": aligned or False}
     operands = {"input": input, "output_size": size, "scale_factors": scale}
-    return call(builder, f"upsample_{mode}2d", **operands, **corners)
+    return call(builder, f"upsample_{mode}{axes}d", **operands, **corners)
 
 
 @_spells(torch.einsum)
@@ -326,9 +329,31 @@ def _normalize(builder: Builder, input: Any, p: Any = 2.0, dim: Any = 1, eps: An
     return call(builder, "div", input, call(builder, "expand_as", least, input))
 
 
+@_spells(F.max_pool3d)
+def _max_pool3d(builder: Builder, *args: Any, **kwargs: Any) -> Any:
+    bound = inspect.signature(max_pool2d).bind(*args, **kwargs)
+    bound.apply_defaults()
+    require(bound.args[-1] is False)
+    return _pooled(builder, "max_pool3d", *bound.args)
+
+
 @_spells_wrapper(max_pool2d)
-def _max_pool(builder: Builder, name: str, input: Any, kernel: Any, stride: Any, *rest: Any) -> Any:
+def _max_pool(builder: Builder, name: str, *arguments: Any) -> Any:
+    return _pooled(builder, name, *arguments)
+
+
+def _pooled(builder: Builder, name: str, input: Any, kernel: Any, stride: Any, *rest: Any) -> Any:
     return call(builder, name, input, kernel, [] if stride is None else stride, *rest[:-1])
+
+
+@_spells(sample_norm)
+def _sample_norm(builder: Builder, input: Any, groups: int, *rest: Any) -> Any:
+    # Torch's wrappers refuse one value for each group, or for each channel of a sample.
+    count = _count(builder, input)
+    sizes = (_size(builder, input, axis) for axis in (0, 1))
+    least = groups or calculate(builder, "aten::mul", *sizes)
+    builder.check(calculate(builder, "aten::ne", count, least), True)
+    return call(builder, "intel_ext::sample_norm", input, groups, *rest)
 
 
 @_spells(dequantize)

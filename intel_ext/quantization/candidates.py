@@ -12,19 +12,16 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..nn.derived import can_derive_from
-from ..nn.quantized import TENSORS
+from ..nn.quantized import TENSORS, QuantizedLayer
 from .configs import Config, Dynamic, WeightOnly
 
 # Groups with fewer inputs, as a depthwise convolution's, are faster in floats.
 _FEWEST_GROUP_INPUTS = 16
 # Smaller tables, such as those of positions, save little memory.
 FEWEST_TOKENS = 4096
-# What a quantized layer has on the instance, and would take from a subclass that it keeps.
-_OUR_NAMES = {
-    *TENSORS, "anchor", "factor", "weight_shape", "group_size", "rounding", "dtype", "window",
-    "weight_error", "transposed_weight", "scheme", "heads", "adds_bias", "_product", "_operands",
-    "_round", "_share", "_groups",
-} - {"bias"}  # fmt: skip
+# What a quantized layer would take from a subclass that it keeps.
+_SETTINGS = "factor", "weight_shape", "group_size", "rounding", "dtype", "window", "anchor"
+_OUR_NAMES = {*TENSORS, *_SETTINGS, *dir(QuantizedLayer)} - {"weight", "bias", *dir(nn.Linear)}
 _PRODUCTS = {"addmm", "mm"}
 _BESIDE_A_PRODUCT = {"view", "_unsafe_view", "t", "transpose", "permute", "add", "detach"}
 _OF_AN_EMBEDDING = {"embedding", "mul", "_to_copy", "detach"}
@@ -165,7 +162,7 @@ def _is_closed(module: nn.Module) -> bool:
 
 def keeps_forward(module: nn.Module) -> bool:
     """A subclass may have arguments and switches. Its quantized layer then runs its code."""
-    return isinstance(module, nn.Linear) and not _is_closed(module)
+    return isinstance(module, nn.Linear) and type(module).forward is not nn.Linear.forward
 
 
 def _has_own_forward(module: nn.Module) -> bool:
@@ -201,14 +198,15 @@ def candidate_of(name: str, module: Any, config: Config) -> Candidate | None:
         return None
     if has_extra_state(module):  # which a quantized layer would lose
         return None
-    if not _is_closed(module):
+    if keeps_forward(module) or not _is_closed(module):
         # Calibration sees the module's input, which need not be the product's.
         is_static = not isinstance(config, Dynamic | WeightOnly)
         if is_static or not keeps_forward(module) or _OUR_NAMES & set(dir(module)):
             return None
     forward = type(module).forward
     if isinstance(module, nn.Embedding):
-        if not isinstance(config, WeightOnly) or module.max_norm is not None:
+        has_more = module.state_dict().keys() != {"weight"}
+        if not isinstance(config, WeightOnly) or module.max_norm is not None or has_more:
             return None
         factor = 1.0 if forward is nn.Embedding.forward else _embedding_factor(module)
         return None if factor is None else Candidate(name, module, factor=factor)

@@ -31,6 +31,7 @@ class Format:
     method: str | None = None
     group_size: int | None = None
     zero_offset: int = 1  # the first version of GPTQ stores each zero less one
+    is_reordered: bool = False
 
     @staticmethod
     def of(settings: Mapping[str, Any]) -> "Format":
@@ -48,7 +49,12 @@ class Format:
             raise ValueError(f"{method.upper()}'s {layout!r} layout cannot be read")
         if settings.get("bits", 4) not in ((4,) if method == "awq" else (4, 8)):
             raise ValueError(f"{method.upper()} with {settings['bits']} bits cannot be read")
-        return Format(method or None, settings.get("group_size"), int(layout != "gptq_v2"))
+        is_reordered = (
+            method != "awq" and settings.get("desc_act") and not settings.get("static_groups")
+        )
+        return Format(
+            method or None, settings.get("group_size"), int(layout != "gptq_v2"), bool(is_reordered)
+        )
 
 
 def _unpack(words: Tensor, bits: int, is_awq: bool = False) -> Tensor:
@@ -86,7 +92,7 @@ def read_layer(
     weight = module._parameters.get("weight")
     if weight is None or weight.dim() != 2 or isinstance(module, nn.Embedding):
         raise ValueError("it is no linear layer in this model")
-    if missing := [name for name in PARTS[:3] if name not in parts]:
+    if missing := [name for name in PARTS[: 3 + form.is_reordered] if name not in parts]:
         raise ValueError(f"it lacks {listed(missing)}")
     transposed = not isinstance(module, nn.Linear)  # transformers' Conv1D
     outputs, inputs = weight.shape[::-1] if transposed else weight.shape
@@ -142,7 +148,8 @@ def read_layer(
 def check_scales(keys: set[str], own: Mapping[str, Any]) -> None:
     """AWQ may add a module that divides an activation, which the model does not have."""
     for key in sorted(keys - own.keys()):
-        if key.endswith(".scales") and key.removesuffix("scales") + "qweight" not in keys:
+        layer = key.removesuffix("scales")
+        if key.endswith(".scales") and keys.isdisjoint((layer + "qweight", layer + "qzeros")):
             raise ValueError(f"AWQ's scaled activation {key!r} cannot be read")
 
 
@@ -192,8 +199,10 @@ def with_checkpoint(model: Model, checkpoint: Any, inplace: bool, round_inputs: 
         new = state[key].detach().to("cpu", old.dtype, copy=True)
         memo[id(old)] = nn.Parameter(new, old.requires_grad) if type(old) is nn.Parameter else new
     for key, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if tensor.is_meta and id(tensor) not in memo and key.rpartition(".")[0] not in names:
-            raise ValueError(f"it lacks {key!r}, which is on the meta device")
+        # IPEX's own checkpoints have nothing but the quantized layers.
+        is_needed = tensor.is_meta or (memo and isinstance(tensor, nn.Parameter))
+        if is_needed and id(tensor) not in memo and key.rpartition(".")[0] not in names:
+            raise ValueError(f"it lacks {key!r}")
     if not inplace:
         return assemble(model, layers, memo)
     for module in model.modules():

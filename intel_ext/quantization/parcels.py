@@ -65,3 +65,19 @@ def layer_in(
     """`weights` has, by number, the tensors of the parcel that holds each."""
     shared = {name: weights[record["weight"]].get(name) for name in WEIGHT_TENSORS}
     return layer_of(record, {**own, **shared})
+
+
+def is_parcel(value: object) -> bool:
+    """Of what stands under a weight's key."""
+    return isinstance(value, Tensor) and value.dtype == torch.uint8 and value.dim() == 1
+
+
+def open_parcels(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A hook of `load_state_dict`, by which `Trainer` reads its checkpoints. Pickles name it."""
+    weights: dict[int, Any] = {}
+    for name, layer in model.named_modules(prefix=prefix.rstrip("."), remove_duplicate=False):
+        key = name if isinstance(layer, QuantizedStack) else f"{name}.weight"
+        if isinstance(layer, QuantizedModule) and is_parcel(state.get(key)):
+            record, own = unwrap(state.pop(key))
+            weights.setdefault(record["weight"], own)
+            state.update(layer_in(record, own, weights).state_dict(prefix=f"{name}."))

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
+from transformers.integrations import moe
 from transformers.quantizers import auto
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -71,6 +72,17 @@ def _holder(model: nn.Module, key: str) -> Any:
     """What a quantized layer replaces, by the key of its weight."""
     module, _, name = key.rpartition(".")
     return model.get_submodule(module) if name == "weight" else model.get_parameter(key)
+
+
+def _was_read(parameter: Tensor) -> bool:
+    return getattr(parameter, "_is_hf_initialized", False)
+
+
+def _check_nothing_is_missing(model: nn.Module) -> None:
+    """A head may be new, but not a part of a stack of layers."""
+    for key, parameter in model.named_parameters():
+        if not _was_read(parameter) and any(part.isdecimal() for part in key.split(".")):
+            raise ValueError(f"from_pretrained: the quantized checkpoint lacks {key!r}")
 
 
 def _finish(model: Any, layers: Layers) -> None:
@@ -155,11 +167,9 @@ class _Rounder(_Base):
         self.wanted = {c.name for n, m in self.tried.items() for c in stacks_of(n, m)} | {
             f"{name}.weight" for name, m in self.tried.items() if not isinstance(m, nn.Embedding)
         } - tied
-        self.read: set[str] = set()
         self.rounded: dict[str, QuantizedModule] = {}
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
-        self.read.add(param_name)
         return param_name in self.wanted and model.get_parameter_or_buffer(param_name).dim() > 1
 
     def get_quantize_ops(self) -> _Step:
@@ -188,13 +198,11 @@ class _Rounder(_Base):
     def make_layers(self, model: Any) -> Layers:
         layers = {_holder(model, key): layer for key, layer in self.rounded.items()}
         # A layer that the checkpoint lacks is there to be trained, and stays in floats.
-        named = model.named_parameters(remove_duplicate=False)
-        read = {id(p) for key, p in named if key in self.read}
         rest = {name: module for name, module in self.tried.items() if module not in layers}
         candidates = [
             c
             for c in candidates_among(model, rest, self.quantization_config)
-            if id(c.stored) in read and c.name not in self.rounded
+            if _was_read(c.stored) and c.name not in self.rounded
         ]
         return layers | make_layers(model, candidates, self.quantization_config)
 
@@ -214,7 +222,9 @@ class Quantizer(_Base):
         return parcels.state_with_parcels(model), {}
 
     def update_weight_conversions(self, weight_conversions: Any, model: Any) -> Any:
-        return [] if self.keys else weight_conversions
+        return [
+            c for c in weight_conversions if not (self.has_parcels and hasattr(c, "operations"))
+        ]
 
     def update_attn_implementation(self, config: Any) -> Any:
         if config._experts_implementation == _NOTICE:
@@ -227,24 +237,40 @@ class Quantizer(_Base):
         def spellings(key: str) -> tuple[str, ...]:
             return key, prefix + key, key.removeprefix(prefix)
 
-        self.keys = {own for key in dtypes if dtypes[key] == "U8" for own in spellings(key)}
+        self.has_parcels = "U8" in dtypes.values()
         self.shapes = {key: p.shape for key, p in model.named_parameters(remove_duplicate=False)}
-        for target in list(model.all_tied_weights_keys) if self.keys else ():
+        for target in list(model.all_tied_weights_keys) if self.has_parcels else ():
             if not dtypes.keys().isdisjoint(spellings(target)):
                 del model.all_tied_weights_keys[target]
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
-        return param_name in self.keys
+        """Transformers then leaves the shape to us."""
+        return self.has_parcels and len(self.shapes.get(param_name, ())) > 1
+
+    def _all_weights(self) -> dict[int, dict[str, Tensor]]:
+        found = {}
+        for path in self.files:
+            with safe_open(path, "pt") as file:
+                for key in file.keys():  # noqa: SIM118
+                    if parcels.is_parcel(parcel := file.get_tensor(key)):
+                        record, own = parcels.unwrap(parcel)
+                        found.update({record["weight"]: own} if "weight_levels" in own else {})
+        return found
 
     def make_layers(self, model: Any) -> Layers:
+        _check_nothing_is_missing(model)
         opened, weights, layers = {}, {}, {}
         for key, parcel in list(model.named_parameters(remove_duplicate=False)):
-            if parcel.dtype == torch.uint8 and self.shapes[key] != parcel.shape:
+            if self.shapes[key] != parcel.shape:
+                if parcel.dtype != torch.uint8:
+                    raise ValueError(f"from_pretrained: the weights are for another model: {key!r}")
                 with _blaming(f"{key!r} is damaged"):
                     record, own = opened[key] = parcels.unwrap(parcel)
                     if "weight_levels" in own:
                         weights[record["weight"]] = own
                 _unmap(parcel)
+        if any(record["weight"] not in weights for record, _ in opened.values()):
+            weights |= self._all_weights()  # the first of some tied layers is not in this model
         for key, (record, own) in opened.items():
             name, _, parameter = key.rpartition(".")
             empty = torch.empty(self.shapes[key], dtype=self.dtype, device="meta")
@@ -253,9 +279,9 @@ class Quantizer(_Base):
             if not isinstance(old, nn.Embedding):  # a head may have been tied to one's parcel
                 record |= {"embedding": False, "factor": 1.0}
             with _blaming(f"{key!r} is damaged"):
-                layer = parcels.layer_in(
-                    record, {"bias": getattr(old, "bias", None)} | own, weights
-                )
+                layer = parcels.layer_in(record, own, weights)
+            if (bias := getattr(old, "bias", None)) is not None:
+                layer.bias = bias.detach()
             if reason := difference(old, layer):
                 raise ValueError(
                     f"from_pretrained: the weights are for another model: {name!r} {reason}"
@@ -279,14 +305,13 @@ class _CheckpointReader(_Base):
         if not self.pre_quantized:
             raise ValueError("from_pretrained: quantizing by GPTQ or AWQ needs gptqmodel")
         keys = set(self.stored_dtypes())
-        self.expected = sum(key.endswith(".qweight") for key in keys)
         self.parts: dict[str, dict[str, Tensor]] = {}
         with _blaming("the checkpoint"):
             self.format = checkpoints.Format.of(self.quantization_config.to_dict())
             checkpoints.check_scales(keys, model.state_dict())
         # A stack of experts has no key of its own for each one's parts.
         for name, module in model.named_modules():
-            if self.expected and stacks_of(name, module):
+            if stacks_of(name, module):
                 raise ValueError(
                     f"from_pretrained: GPTQ's and AWQ's experts cannot be read: {name!r}"
                 )
@@ -299,6 +324,7 @@ class _CheckpointReader(_Base):
         return {key: _stand_in(model.get_parameter(key))}
 
     def make_layers(self, model: Any) -> Layers:
+        _check_nothing_is_missing(model)
         layers: Layers = {}
         for key in list(self.parts):
             module, parts = _holder(model, key), self.parts.pop(key)
@@ -320,8 +346,13 @@ def attach(module: Any) -> None:
     if is_theirs and not hasattr(module, "hf_quantizer"):
         module.config.quantization_config = SavedConfig().to_dict()
         module.hf_quantizer = Quantizer(SavedConfig())
+        if not any(
+            h.hook is parcels.open_parcels for h in module._load_state_dict_pre_hooks.values()
+        ):
+            module.register_load_state_dict_pre_hook(parcels.open_parcels)
 
 
+moe.ALL_EXPERTS_FUNCTIONS.register(_NOTICE, moe.batched_mm_experts_forward)
 auto.register_quantization_config(Config.quant_method)(SavedConfig)
 auto.register_quantizer(Config.quant_method)(Quantizer)
 # Without that package transformers can only refuse these.

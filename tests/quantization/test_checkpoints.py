@@ -85,6 +85,8 @@ FAULTS = [
     ("gptq", {}, {f"{LAYER}.qzeros": None}, "up_proj.*lacks 'qzeros'"),
     ("gptq", {}, {f"{LAYER}.scales": lambda t: t / 0}, "up_proj.*not finite"),
     ("gptq", {}, {f"{LAYER}.g_idx": lambda t: t * 9}, "up_proj.*g_idx"),
+    ("gptq-act-order", {}, {f"{LAYER}.g_idx": None}, "lacks 'g_idx'"),
+    ("awq", {}, {"model.layers.0.input_layernorm.weight": None}, "lacks.*input_layernorm"),
     ("gptq-8", {}, {f"{LAYER}.qzeros": lambda t: t - 1}, "asymmetric"),
 ]
 

@@ -62,6 +62,11 @@ class Inherited(Scaled):
         return super().forward(x)
 
 
+class Transposing(nn.Linear):
+    def forward(self, x):
+        return x @ self.weight.T + self.bias
+
+
 class Colliding(Helped):
     factor = 3
 
@@ -72,6 +77,7 @@ USES = {
     Helped: lambda layer, x: setattr(layer, "negates", True) or layer(x),
     Shifted: lambda layer, x: setattr(layer, "offset", 2) or layer(x),
     Inherited: lambda layer, x: Scaled.forward(layer, x, 3),
+    Transposing: lambda layer, x: layer(x),
     Colliding: lambda layer, x: layer(x) * layer.factor,
 }
 

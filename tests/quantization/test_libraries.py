@@ -246,3 +246,61 @@ def test_onnx_gets_the_rounded_weights_in_floats(config, tmp_path):
     torch.onnx.export(small, (x,), tmp_path / "model.onnx", input_names=["x"], verbose=False)
     (result,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": x.numpy()})
     assert torch.dist(torch.from_numpy(result), small(x)) < 0.02 * small(x).norm()
+
+
+@pytest.mark.parametrize("config", [Dynamic(), WeightOnly()], ids=str)
+def test_a_masked_language_model_can_be_tied_again(config):
+    small = quantize(transformers.BertForMaskedLM(transformers.BertConfig(**SIZES)), config)
+    before = small(TOKENS).logits
+    small.tie_weights()
+    assert torch.equal(small(TOKENS).logits, before)
+
+
+def test_a_part_of_a_saved_model_loads_under_its_own_class(tmp_path):
+    sizes = {"text_config": SIZES, "vision_config": SIZES | {"image_size": 32}}
+    small = quantize(transformers.CLIPModel(transformers.CLIPConfig(**sizes)), WeightOnly())
+    small.save_pretrained(tmp_path / "clip")
+    assert (
+        error(transformers.CLIPTextModel.from_pretrained(tmp_path / "clip"), small.text_model)
+        < 1e-5
+    )
+
+    sizes = {"d_model": 64, "encoder_layers": 1, "decoder_layers": 1, "vocab_size": 100}
+    small = quantize(
+        transformers.BartForConditionalGeneration(transformers.BartConfig(**sizes)), WeightOnly()
+    )
+    small.save_pretrained(tmp_path / "bart")
+    head = transformers.BartForCausalLM.from_pretrained(tmp_path / "bart").lm_head
+    assert torch.equal(head.weight_levels, small.lm_head.weight_levels)
+
+
+def test_a_saved_folder_serves_as_a_config_and_a_state_dict_but_not_with_a_gap(tmp_path):
+    small, other = (quantize(model_of("mixtral"), WeightOnly(4)) for _ in range(2))
+    small.save_pretrained(tmp_path)
+    config = transformers.AutoConfig.from_pretrained(tmp_path)
+    assert transformers.AutoModelForCausalLM.from_config(config)(TOKENS).logits.isfinite().all()
+    state = {k: t.clone() for k, t in load_file(tmp_path / "model.safetensors").items()}
+    other.load_state_dict(state)
+    assert error(other, small) == 0
+    del state["model.layers.1.self_attn.q_proj.weight"]
+    save_file(state, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=r"lacks .*1\.self_attn\.q_proj"):
+        type(small).from_pretrained(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("kind", "settings", "message"),
+    [
+        (
+            "llama",
+            {"target_modules": ["q_proj"], "trainable_token_indices": [3]},
+            "trainable tokens",
+        ),
+        ("mixtral", {"target_modules": "all-linear"}, "quantized experts"),
+    ],
+)
+def test_an_adapter_that_would_load_in_part_is_refused(kind, settings, message, tmp_path):
+    peft.get_peft_model(model_of(kind), peft.LoraConfig(**settings)).save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match=message):
+        peft.PeftModel.from_pretrained(quantize(model_of(kind), WeightOnly()), tmp_path)

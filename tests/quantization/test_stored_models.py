@@ -13,7 +13,7 @@ pytestmark = pytest.mark.usefixtures("no_grad")
 
 def test_a_folder_of_version_1_and_a_file_of_version_3_give_their_logits():
     folder = DATA / "quantized-folder-1"
-    config = AutoConfig.from_pretrained(folder, experts_implementation=None)
+    config = AutoConfig.from_pretrained(folder)
     from_file = load(AutoModelForCausalLM.from_config(config), DATA / "quantized-3.safetensors")
     expected = load_file(folder / "logits.safetensors")["logits"]
     for model in (AutoModelForCausalLM.from_pretrained(folder), from_file):

@@ -105,7 +105,7 @@ def linear_calls(draw):
 
 
 @st.composite
-def convolution_calls(draw, axes=(1, 2, 2, 2)):
+def convolution_calls(draw, axes=(1, 2, 2, 2, 3)):
     axes = draw(st.sampled_from(axes))
     groups, inputs, outputs = draw(
         st.one_of(
@@ -115,7 +115,8 @@ def convolution_calls(draw, axes=(1, 2, 2, 2)):
         )
     )
     kernel, stride, dilation, leading, trailing, sizes, result = ([] for _ in range(7))
-    two_sided = draw(st.booleans())
+    two_sided, extra = draw(st.booleans()), []
+    transposed = not two_sided and draw(st.booleans())
     for _ in range(axes):
         kernel.append(draw(st.sampled_from([1, 1, 2, 3, 3, 5, 7] if axes < 3 else [1, 2, 3])))
         stride.append(draw(st.sampled_from([1, 1, 2, 3])))
@@ -125,10 +126,14 @@ def convolution_calls(draw, axes=(1, 2, 2, 2)):
         slack = leading[-1] + trailing[-1] - (kernel[-1] - 1) * dilation[-1]
         sizes.append(max(1, 1 - slack) + draw(st.integers(0, {1: 400, 2: 20, 3: 4}[axes])))
         result.append((sizes[-1] + slack - 1) // stride[-1] + 1)
+        extra.append((sizes[-1] + slack - 1) % stride[-1])
     batch = draw(st.sampled_from([[], [1], [1], [2], [5]]))
     weight_shape = [groups * outputs, inputs, *kernel]
     length = torch.Size(weight_shape[1:]).numel()
+    if transposed:
+        weight_shape[:2], sizes, result = [groups * inputs, outputs], result, sizes
     return {
+        **({"transposed": True, "output_padding": extra} if transposed else {}),
         **_operands(draw, [*batch, groups * inputs, *sizes], weight_shape, length),
         "stride": stride,
         "padding": leading + trailing if two_sided else leading,

@@ -28,7 +28,7 @@ double pixels_of(const Convolution& c) {
 }
 
 double direct_cost(const Convolution& c) {
-  return pixels_of(c) * weight_vectors(c.filter) / float_rate(c.filter.compute);
+  return share_of_work(c) * pixels_of(c) * weight_vectors(c.filter) / float_rate(c.filter.compute);
 }
 
 double winograd_cost(const Convolution& c) {
@@ -50,7 +50,16 @@ bool has_few_outputs(const Linear& l) { return l.outputs <= kFewOutputs && l.out
 
 }  // namespace
 
-Method choose_for_convolution(const Convolution& c, Scaling scaling) {
+double winograd_gain(const Convolution& c) { return direct_cost(c) / winograd_cost(c); }
+
+Method choose_for_convolution(const Convolution& given, Scaling scaling) {
+  // A weight has one copy, so integers stand against Winograd's floats only at a usual size.
+  Convolution c = given;
+  if (winograd::fits(c) && !winograd::fits_integers(c)) {
+    c.width.input = c.width.output = c.height.kernel == 1 ? 1 << 12 : 32;
+    c.height.input = c.height.output = c.height.kernel == 1 ? 1 : 32;
+    c.batch = c.depth.input = c.depth.output = c.depth.kernel == 1 ? 1 : 32;
+  }
   const Filter& f = c.filter;
   if (f.compute == Dtype::f32 || f.groups > 1 || integer_rate() == 0) return Method::direct;
   const bool forced = scaling == Scaling::forced;
@@ -58,7 +67,7 @@ Method choose_for_convolution(const Convolution& c, Scaling scaling) {
   const double in_floats = __builtin_fmin(direct_cost(c), winograd_cost(c));
   const double scaling_cost = scaling == Scaling::each_call ? weight_vectors(f) * kWeightCost : 0;
   // Either way these keep their float panels, as a weight's one copy must suit every input.
-  if (winograd::fits(c) && (f.compute == Dtype::bf16 || !forced)) {
+  if (winograd::fits_integers(c) && (f.compute == Dtype::bf16 || !forced)) {
     if (f.compute == Dtype::f16) return Method::direct;  // the transforms lose too much
     const double cost = winograd::Plan(c, Method::int16_winograd, kAlone).cost + 2 * scaling_cost;
     return forced || cost < kMargin * in_floats ? Method::int16_winograd : Method::direct;

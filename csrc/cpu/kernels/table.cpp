@@ -14,6 +14,7 @@ Method convolution(const Convolution&, const Epilogue&, const Threads&);
 Method linear(const Linear&, const Epilogue&, const Threads&);
 void linear_stage(const Stage&, const Threads&);
 Method choose_for_convolution(const Convolution&, Scaling);
+double winograd_gain(const Convolution&);
 Method choose_for_linear(const Linear&, Scaling);
 int64_t weight_gradient_pieces(const Convolution&, const Threads&);
 bool weight_gradient(const WeightGradient&, const Threads&);
@@ -116,6 +117,7 @@ extern const Kernels kKernels = {kLanes,
                                  grouped_gradient_pieces,
                                  grouped_weight_gradient,
                                  depthwise_input_gradient,
-                                 layerwise_update};
+                                 layerwise_update,
+                                 winograd_gain};
 
 }  // namespace intel_ext::cpu::INTEL_EXT_TARGET

@@ -1,5 +1,6 @@
 #include "ops/autograd/layer_gradients.h"
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/convolution_backward.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/sigmoid_backward.h>
@@ -17,6 +18,7 @@
 #include "ops/host.h"
 #include "ops/layout.h"
 #include "ops/packed_layer.h"
+#include "ops/transposed.h"
 #include "ops/twins.h"
 #include "runtime/memory.h"
 
@@ -99,99 +101,50 @@ at::Tensor times_input(const at::Tensor& gradient, const at::Tensor& input, int6
 }
 
 bool is_pointwise(const cpu::Convolution& c) {
-  return c.filter.taps * c.height.stride * c.width.stride == 1 &&
-         c.height.padding + c.width.padding == 0;
+  const auto is_one_to_one = [](const cpu::Axis& a) {
+    return a.kernel * a.stride == 1 && a.padding == 0 && a.input == a.output;
+  };
+  return is_one_to_one(c.depth) && is_one_to_one(c.height) && is_one_to_one(c.width);
 }
 
-// The input positions that leave `residue` when divided by the stride. Their gradient is a
-// convolution, with a stride of 1, of the result's gradient with some of the taps in reverse.
-struct Phase {
-  Phase(const cpu::Axis& a, int64_t residue) : first_tap((residue + a.padding) % a.stride) {
-    const int64_t taps = (a.kernel - first_tap + a.stride - 1) / a.stride;
-    const int64_t positions = (a.input - residue + a.stride - 1) / a.stride;
-    const int64_t span = (taps - 1) * a.dilation;
-    const int64_t low = (residue + a.padding) / a.stride - span, high = low + positions + span;
-    begin = std::max<int64_t>(low, 0);
-    end = taps > 0 && positions > 0 ? std::min(high, a.output) : 0;
-    leading = begin - low;
-    trailing = high - end;
-  }
-  bool is_empty() const { return end <= begin; }
-
-  int64_t first_tap;
-  int64_t begin, end;  // of the result's positions that it reads
-  int64_t leading, trailing;
-};
-
-// [groups * inputs, outputs of a group, height, width], channels-last.
-at::Tensor turned_weight(const at::Tensor& weight, int64_t groups) {
-  const int64_t outputs = weight.size(0) / groups;
-  return to_channels_last(to_channels_first(weight).view({groups, outputs, -1}))
-      .transpose(1, 2)
-      .view({groups * weight.size(1), weight.size(2), weight.size(3), outputs})
-      .permute({0, 3, 1, 2});
-}
-
-at::Tensor depthwise_input_gradient(const at::Tensor& gradient, const at::Tensor& weight,
-                                    cpu::Convolution c) {
+// `c` is the layer, and `out` its input's gradient.
+void depthwise_input_gradient(const at::Tensor& out, const at::Tensor& gradient,
+                              const at::Tensor& weight, cpu::Convolution c) {
   INTEL_EXT_RECORD("depthwise_input_gradient");
-  const at::Tensor dense = weight.contiguous(),
-                   packed = empty_result({kernels().packed_bytes(c.filter)}, at::kByte);
-  kernels().pack(c.filter, {dense.const_data_ptr(), dtype_of(dense), false},
-                 packed.mutable_data_ptr(), threads());
+  const at::Tensor packed = empty_result({kernels().packed_bytes(c.filter)}, at::kByte);
+  pack_weight(c.filter, weight, packed.mutable_data_ptr());
   c.packed = packed.const_data_ptr();
-  at::Tensor out = empty_channels_last({c.batch, c.filter.groups, c.height.input, c.width.input},
-                                       gradient.scalar_type());
   kernels().depthwise_input_gradient({c, gradient.const_data_ptr(), out.mutable_data_ptr()},
                                      threads());
-  return out;
 }
 
-at::Tensor input_gradient(const at::Tensor& gradient, const at::Tensor& weight,
-                          const cpu::Convolution& c, Policy policy) {
-  const cpu::Axis &height = c.height, &width = c.width;
-  if (is_pointwise(c) && c.filter.groups == 1) {
-    return times_weight(gradient, weight)
-        .view({c.batch, height.input, width.input, -1})
-        .permute({0, 3, 1, 2});
+at::Tensor input_gradient(const LayerBackward& b, const ConvolutionShape& s, bool transposed,
+                          int64_t groups) {
+  const at::ScalarType dtype = b.gradient.scalar_type();
+  const at::Tensor out = empty_channels_last(b.input_sizes, dtype);
+  const Tail tail = BoundEpilogue(kConvolution, {}, out, 1).get();
+  if (transposed) {
+    cpu::Convolution c =
+        describe_convolution(b.gradient, b.weight_sizes, b.input_sizes, s, groups, dtype);
+    c.winograd = b.policy.winograd;
+    run_packed(c, tail, b.weight, false, [&](void* to) { pack_weight(c.filter, b.weight, to); });
+    return out;
   }
-  // Its phases would have too few taps to pay for their copies.
+  const cpu::Convolution c =
+      describe_convolution(out, b.weight_sizes, b.gradient.sizes(), s, groups, dtype);
+  if (is_pointwise(c) && groups == 1)
+    return times_weight(b.gradient, b.weight).as_strided(out.sizes(), out.strides());
+  // Its phases would have too few taps and channels.
   if (c.filter.inputs * c.filter.outputs == 1 && kernels().is_depthwise(c.filter) &&
-      height.stride * width.stride > 1 && std::max(height.kernel, width.kernel) <= 8)
-    return depthwise_input_gradient(gradient, weight, c);
-  policy.out_dtype = policy.dtype;
+      c.height.stride * c.width.stride > 1 && std::max(c.height.kernel, c.width.kernel) <= 8) {
+    depthwise_input_gradient(out, b.gradient, b.weight, c);
+    return out;
+  }
+  Policy policy = b.policy;
   policy.prepack = false;
-  const at::Tensor turned = turned_weight(weight, c.filter.groups);
-  const auto phase_gradient = [&](const Phase& down, const Phase& across) {
-    at::Tensor taps = turned.slice(2, down.first_tap, {}, height.stride)
-                          .slice(3, across.first_tap, {}, width.stride);
-    if (taps.size(2) * taps.size(3) > 1) taps = taps.flip({2, 3});
-    const at::Tensor part =
-        gradient.slice(2, down.begin, down.end).slice(3, across.begin, across.end);
-    return convolution_cpu({{part, taps, {}}, {}, policy},
-                           {1,
-                            {down.leading, across.leading, down.trailing, across.trailing},
-                            {height.dilation, width.dilation},
-                            false,
-                            0,
-                            c.filter.groups,
-                            true});
-  };
-  if (const Phase down(height, 0), across(width, 0);
-      height.stride * width.stride == 1 && !down.is_empty() && !across.is_empty()) {
-    return phase_gradient(down, across);
-  }
-  at::Tensor whole = empty_channels_last({c.batch, turned.size(0), height.input, width.input},
-                                         gradient.scalar_type());
-  for (int64_t y = 0; y < std::min(height.stride, height.input); ++y) {
-    for (int64_t x = 0; x < std::min(width.stride, width.input); ++x) {
-      const Phase down(height, y), across(width, x);
-      at::Tensor part = whole.slice(2, y, {}, height.stride).slice(3, x, {}, width.stride);
-      down.is_empty() || across.is_empty() ? part.zero_()
-                                           : part.copy_(phase_gradient(down, across));
-    }
-  }
-  return whole;
+  convolve_transposed({b.gradient, b.weight, b.input_sizes, s, groups, policy}, tail,
+                      Emitter::at_once());
+  return out;
 }
 
 // As [output][tap][input], or undefined if the direct product is better.
@@ -200,9 +153,6 @@ at::Tensor winograd_weight_gradient(const at::Tensor& gradient, cpu::Convolution
   const int64_t pieces = k.weight_gradient_pieces(c, threads());
   if (pieces == 0) return {};
   const cpu::Filter& f = c.filter;
-  c.width.input_stride = f.inputs;
-  c.height.input_stride = c.width.input * f.inputs;
-  c.batch_stride = c.height.input * c.height.input_stride;
   const at::Tensor out = empty_result({pieces, f.outputs, f.taps * f.inputs}, at::kFloat);
   if (!k.weight_gradient({c, gradient.const_data_ptr(), pieces, out.mutable_data_ptr<float>()},
                          threads())) {
@@ -222,16 +172,38 @@ at::Tensor grouped_weight_gradient(const at::Tensor& gradient, const cpu::Convol
   return pieces == 1 ? out.squeeze(0) : out.sum(0);
 }
 
-at::Tensor weight_gradient(const at::Tensor& gradient, const at::Tensor& input,
-                           const cpu::Convolution& c) {
+// As [output][tap][input]. `c` has one tap along the depth.
+at::Tensor gradient_of_layer(const at::Tensor& gradient, const at::Tensor& input,
+                             const cpu::Convolution& c) {
   const cpu::Filter& f = c.filter;
-  at::Tensor sums =
-      f.groups > 1 ? grouped_weight_gradient(gradient, c) : winograd_weight_gradient(gradient, c);
-  if (!sums.defined())
-    sums =
-        times_input(gradient, input, f.outputs, f.taps * f.inputs, is_pointwise(c) ? nullptr : &c);
-  return sums.view({f.groups * f.outputs, c.height.kernel, c.width.kernel, f.inputs})
-      .permute({0, 3, 1, 2});
+  if (f.groups > 1) return grouped_weight_gradient(gradient, c);
+  if (at::Tensor sums = winograd_weight_gradient(gradient, c); sums.defined()) return sums;
+  return times_input(gradient, input, f.outputs, f.taps * f.inputs, is_pointwise(c) ? nullptr : &c);
+}
+
+// Undefined if the kernels do not take it.
+at::Tensor weight_gradient(const LayerBackward& b, const ConvolutionShape& s, bool transposed,
+                           int64_t groups) {
+  if (groups > 1 && s.axes == 3) return {};
+  // A transposed layer's is that of the ordinary one from its result to its input.
+  at::Tensor input = to_channels_last(b.input), gradient = b.gradient;
+  if (transposed) std::swap(input, gradient);
+  cpu::Convolution c = describe_convolution(input, b.weight_sizes, gradient.sizes(), s, groups,
+                                            gradient.scalar_type());
+  c.winograd = b.policy.winograd;
+  if (groups > 1 && kernels().grouped_gradient_pieces(c, threads()) == 0) return {};
+  std::vector<at::Tensor> layers(std::exchange(c.depth.kernel, 1));
+  c.filter.taps /= layers.size();
+  for (at::Tensor& layer : layers) {
+    layer = gradient_of_layer(gradient, input, c);
+    c.depth.padding -= c.depth.dilation;
+  }
+  const at::Tensor sums = layers.size() > 1 ? at::cat(layers, 1) : layers[0];
+  // That kernel multiplies an infinite gradient by the padding too, and stock's does not.
+  if (groups > 1 && !std::isfinite(sums.sum().item<float>())) return {};
+  at::DimVector sizes(b.weight_sizes);
+  std::rotate(sizes.begin() + 1, sizes.begin() + 2, sizes.end());
+  return sums.view(sizes).movedim(-1, 1);
 }
 
 LayerGradients stock_gradients(const LayerBackward& b, const ConvolutionShape& s, bool transposed,
@@ -338,43 +310,15 @@ LayerGradients linear_gradients(const LayerBackward& b) {
 LayerGradients convolution_gradients(const LayerBackward& b, const ConvolutionShape& s,
                                      bool transposed, int64_t groups) {
   const bool for_input = b.weight.defined(), for_weight = b.input.defined();
-  if (!b.on_kernels) return stock_gradients(b, s, transposed, groups, for_input, for_weight);
-  bool phases_fit = true;
-  for (int64_t i = 0; i < s.axes; ++i) phases_fit &= s.stride[i] == 1 || s.dilation[i] == 1;
-  const auto axis = [&](int64_t i) -> cpu::Axis {
-    if (i < 0) return {};
-    return {b.input_sizes[i + 2], b.gradient.size(i + 2), b.weight_sizes[i + 2],
-            s.stride[i],          s.leading[i],           s.dilation[i]};
-  };
-  const cpu::Dtype dtype = dtype_of(b.gradient);
-  cpu::Convolution c = {nullptr,          dtype, b.input_sizes[0], 0, axis(s.axes - 2),
-                        axis(s.axes - 1), {},    nullptr};
-  c.filter = {groups, b.weight_sizes[1], b.weight_sizes[0] / groups,
-              c.height.kernel * c.width.kernel, dtype};
-  const bool our_input = for_input && phases_fit;
-  const bool our_weight =
-      for_weight && (groups == 1 || kernels().grouped_gradient_pieces(c, threads()) > 0);
   LayerGradients results;
-  if (our_input != for_input || our_weight != for_weight) {
-    results =
-        stock_gradients(b, s, transposed, groups, our_input != for_input, our_weight != for_weight);
-  }
-
-  const auto as_image = [&](const at::Tensor& t) { return s.axes == 1 ? t.unsqueeze(2) : t; };
-  const auto as_given = [&](const at::Tensor& t) { return s.axes == 1 ? t.squeeze(2) : t; };
-  if (our_input) {
-    results.input = as_given(input_gradient(as_image(b.gradient), as_image(b.weight), c, b.policy));
-  }
-  if (our_weight) {
-    const at::Tensor input = to_channels_last(b.input);
-    c.input = input.const_data_ptr();
-    c.winograd = b.policy.winograd;
-    results.weight = as_given(weight_gradient(b.gradient, input, c));
-    // That kernel multiplies an infinite gradient by the padding too, and stock's does not.
-    if (groups > 1 && !std::isfinite(results.weight.sum().item<float>()))
-      results.weight = stock_gradients(b, s, transposed, groups, false, true).weight;
-  }
-  return results;
+  if (b.on_kernels && for_input && (transposed || has_phases(s.stride, s.dilation, s.axes)))
+    results.input = input_gradient(b, s, transposed, groups);
+  if (b.on_kernels && for_weight) results.weight = weight_gradient(b, s, transposed, groups);
+  const bool lacks_input = for_input && !results.input.defined(),
+             lacks_weight = for_weight && !results.weight.defined();
+  if (!lacks_input && !lacks_weight) return results;
+  const LayerGradients rest = stock_gradients(b, s, transposed, groups, lacks_input, lacks_weight);
+  return {lacks_input ? rest.input : results.input, lacks_weight ? rest.weight : results.weight};
 }
 
 at::Tensor gradient_in_layout(const at::Tensor& gradient, bool channels_last) {

@@ -7,6 +7,7 @@
 #include "ops/bound_epilogue.h"
 #include "ops/host.h"
 #include "ops/layout.h"
+#include "ops/packed_layer.h"
 #include "ops/quantized/call.h"
 #include "runtime/memory.h"
 #include "runtime/weight_cache.h"
@@ -65,7 +66,7 @@ at::Tensor survey_of(const QuantizedWeight& w, const cpu::IntegerWeight& weight,
   const Form form = {.kind = Form::Kind::survey,
                      .dtype = at::kChar,
                      .groups = w.groups,
-                     .matrix = {weight.outputs, weight.length}};
+                     .sizes = {weight.outputs, weight.length}};
   return emit.weight(w.levels, form, true, [&] {
     at::Tensor found = empty_bytes(sizeof(cpu::Survey) + w.shape[0] * sizeof(int32_t));
     kernels().survey(weight, static_cast<cpu::Survey*>(found.mutable_data_ptr()));
@@ -73,7 +74,7 @@ at::Tensor survey_of(const QuantizedWeight& w, const cpu::IntegerWeight& weight,
   });
 }
 
-// Completes `c`, which has the input and its grid, and runs it. `sums` are oneDNN's, if defined.
+// Completes `c`, which has the input and its grid, and runs it. `sums` may have been made already.
 void launch_integers(const QuantizedLayer& q, cpu::IntegerConvolution c, const Tail& tail,
                      const at::Tensor& sums, Emitter& emit) {
   const QuantizedWeight& w = q.weight;
@@ -85,12 +86,14 @@ void launch_integers(const QuantizedLayer& q, cpu::IntegerConvolution c, const T
   if (!sums.defined()) {
     survey = survey_of(w, c.weight, emit);
   } else {
-    emit.once();
-    // oneDNN has taken off a common zero. Zeros for each row are left to us, and a last row of ones
+    // A common zero has been taken off. Zeros for each row are left to us, and a last row of ones
     // has given the sum of each output's levels.
     c.sums = data_of<float>(sums);
-    survey = sums.new_zeros(w.shape[0] + 1, at::kInt);
-    if (c.outliers) survey.narrow(0, 1, w.shape[0]).copy_(sums.select(0, -1));
+    survey = emit.result({w.shape[0] + 1}, at::kInt);
+    emit.launch([to = survey.mutable_data_ptr<int32_t>(), count = w.shape[0],
+                 totals = c.outliers ? c.sums + sums.numel() - w.shape[0] : nullptr] {
+      for (int64_t i = 0; i < count; ++i) to[i + 1] = totals ? totals[i] : 0;
+    });
   }
   c.survey = data_of<cpu::Survey>(survey);
   emit.launch([c, tail] {
@@ -125,11 +128,40 @@ void integer_linear(const QuantizedLayer& q, const at::Tensor& rows, const Tail&
   c.width = {count, count, 1, 1, 0, 1, bytes.stride(0)};
   c.grid = data_of<cpu::Grid>(grids);
   c.outliers = outliers;
+  if (theirs) emit.once();
   launch_integers(
       q, c, tail,
       theirs ? onednn::integer_sums(bytes, grid ? checked(grid)->zero : 0, q.weight, nullptr)
              : at::Tensor(),
       emit);
+}
+
+// The sums of the levels' products, or undefined unless Winograd's floats are faster than bytes.
+at::Tensor winograd_sums(const QuantizedLayer& q, const at::Tensor& bytes,
+                         const ConvolutionShape& shape, at::IntArrayRef sizes, Emitter& emit) {
+  // Bytes are half again as fast as 16-bit integers, and the floats take two more passes.
+  constexpr double kBytesOverShorts = 1.5, kMargin = 1.2;
+  const QuantizedWeight& w = q.weight;
+  cpu::Convolution c = describe_convolution(bytes, w.shape, sizes, shape, w.groups, at::kFloat);
+  c.input_dtype = cpu::Dtype::f32;
+  c.winograd = true;
+  const double rate = kernels().integer_rate() ? kernels().integer_rate() : 1.45;
+  if (kernels().winograd_gain(c) < std::max(1.0, rate * kBytesOverShorts * kMargin)) return {};
+
+  INTEL_EXT_RECORD("winograd_sums");
+  const at::Tensor levels = emit.result(bytes.sizes(), bytes.strides(), at::kFloat);
+  emit.launch([from = data_of<uint8_t>(bytes), to = levels.mutable_data_ptr<float>(),
+               count = bytes.numel(), grid = data_of<cpu::Grid>(q.input_grid)] {
+    share_bytes(count, [&, zero = checked(grid)->zero](int64_t first, int64_t end) {
+      std::transform(from + first, from + end, to + first, [zero](uint8_t b) { return b - zero; });
+    });
+  });
+  c.input = levels.const_data_ptr();
+  at::Tensor sums = empty_channels_last(sizes, at::kFloat, emit);
+  run_packed(c, BoundEpilogue(kQuantizedLayer, {}, sums, 1, emit).get(), w.levels, true,
+             [&](void* to) { pack_weight(c.filter, plain_levels(w).to(at::kFloat), to); }, emit,
+             {.kind = {}, .dtype = {}, .sizes = {w.shape[0], w.shape[1], w.length()}});
+  return sums;
 }
 
 void integer_convolution(const QuantizedLayer& q, const ConvolutionShape& shape,
@@ -166,10 +198,11 @@ void integer_convolution(const QuantizedLayer& q, const ConvolutionShape& shape,
   c.height = axis(shape.axes - 2, bytes.size(1) * c.width.input);
   const bool theirs =
       integer_route(shape.axes == 2 && shape.leading == shape.trailing) == Route::onednn;
-  launch_integers(
-      q, c, tail,
-      theirs ? onednn::integer_sums(bytes, checked(c.grid)->zero, q.weight, &shape) : at::Tensor(),
-      emit);
+  if (theirs) emit.once();
+  launch_integers(q, c, tail,
+                  theirs ? onednn::integer_sums(bytes, checked(c.grid)->zero, q.weight, &shape)
+                         : winograd_sums(q, bytes, shape, out.sizes(), emit),
+                  emit);
 }
 
 cpu::WeightOnlyLinear weight_only(const QuantizedLayer& q, const at::Tensor& rows) {

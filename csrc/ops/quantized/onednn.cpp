@@ -16,7 +16,7 @@ at::Tensor integer_sums(const at::Tensor& bytes, int64_t zero, const QuantizedWe
   const Form form = {.kind = Form::Kind::onednn,
                      .dtype = at::kChar,
                      .groups = w.groups,
-                     .matrix = {w.shape[0], w.length()}};
+                     .sizes = {w.shape[0], w.length()}};
   if (!s) {
     const at::Tensor packed = prepared_weight(w.levels, form, true, [&] {
       return call("onednn::qlinear_prepack", {plain_levels(w), bytes.sizes()}).toTensor();

@@ -7,6 +7,8 @@ from typing import TypeVar
 
 Result = TypeVar("Result")
 
+STORES_STATE = "stores state"
+
 
 class Decline(BaseException):
     """The code cannot be traced faithfully. The message completes "it ...", for `explain`.

@@ -128,6 +128,12 @@ def _isinstance(world: World, value: Any, classes: Any) -> bool:
     return isinstance(_known(value), cls)
 
 
+def _jit_isinstance(world: World, value: Any, cls: Any) -> bool:
+    if real_of(cls) is not torch.Tensor:
+        raise Decline("calls `torch.jit.isinstance`")
+    return _isinstance(world, value, cls)
+
+
 def _known(value: Any) -> Any:
     if is_value(value) or type(value) is Method:
         raise Decline("asks what a computed value is")
@@ -230,6 +236,7 @@ _MODELS: dict[Any, Callable[..., Any]] = {
     builtins.callable: lambda world, value: callable(_known(value)),
     inspect.signature: _signature,
     torch.is_tensor: lambda world, value: _isinstance(world, value, torch.Tensor),
+    torch.jit.isinstance: _jit_isinstance,
     torch._assert: _assert,
     torch.finfo: _finfo,
     torch.is_grad_enabled: _is_grad_enabled,

@@ -7,7 +7,7 @@ are undisturbed.
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from .decline import Decline, name_of
+from .decline import STORES_STATE, Decline, name_of
 
 
 class StandIn:
@@ -30,7 +30,7 @@ class StandIn:
         return read(name)
 
     def __setattr__(self, name: str, value: object = None) -> NoReturn:
-        raise Decline(f"stores state in `.{name}`")
+        raise Decline(f"{STORES_STATE} in `.{name}`")
 
     __delattr__ = __setattr__
 

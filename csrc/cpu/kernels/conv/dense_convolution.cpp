@@ -42,11 +42,13 @@ Convolution flatten(Convolution c) {
     return a.kernel == 1 && a.stride == 1 && a.padding == 0 && a.input == a.output;
   };
   const int64_t row = c.width.input * c.width.input_stride;
-  if (pointwise(c.height) && pointwise(c.width) &&
+  const int64_t slice = c.height.input * row;
+  if (pointwise(c.depth) && pointwise(c.height) && pointwise(c.width) &&
       (c.height.input == 1 || c.height.input_stride == row) &&
-      (c.batch == 1 || c.batch_stride == c.height.input * row)) {
+      (c.depth.input == 1 || c.depth.input_stride == slice) &&
+      (c.batch == c.depth.input || c.batch_stride == c.depth.input * slice)) {
     c.width.input = c.width.output = c.batch * c.height.input * c.width.input;
-    c.height = {};
+    c.depth = c.height = {};
     c.batch = 1;
   }
   return c;
@@ -54,17 +56,20 @@ Convolution flatten(Convolution c) {
 
 struct Plan {
   Plan(const Convolution& convolution, const Threads& threads)
-      : c(flatten(convolution)),
+      : given(convolution),
+        c(flatten(convolution)),
         panels(c.filter),
         scaled_panels(c.filter, Method::int16),
         scaled(c.method == Method::int16),
         image_pixels(convolution.height.output * convolution.width.output),
         tile_height(tile_rows(panels.width / kLanes)),
         widen(!scaled && !uses_pairs(c.filter.compute) && c.filter.compute != Dtype::f32),
+        by_taps(!scaled && share_of_work(c) < 1),
         steps(scaled ? scaled_panels.blocks.steps : panels.steps),
-        slab_steps(
-            scaled ? min(steps, scaled_panels.blocks.length / 2)
-                   : even_piece(steps, min(kMostSlabSteps, l2_bytes() / 5 / (panels.width * 4)))),
+        slab_steps(scaled ? min(steps, scaled_panels.blocks.length / 2)
+                          : even_piece(by_taps ? panels.tap_steps : steps,
+                                       min(kMostSlabSteps, l2_bytes() / 5 / (panels.width * 4)))),
+        tap_slabs(ceil_div(panels.tap_steps, slab_steps)),
         weight_bytes(scaled ? scaled_panels.weight_bytes : c.filter.groups * panels.group_bytes) {
     const double all_pixels = double(c.batch) * c.height.output * c.width.output;
     const double vectors = double(c.filter.groups) * panels.padded_outputs / kLanes;
@@ -74,7 +79,9 @@ struct Plan {
 
     const int64_t pixel_bytes =
         kStepBytes *
-        (scaled ? steps : panels.tap_steps * min(c.filter.taps, c.height.stride * c.width.stride));
+        (scaled ? steps
+                : panels.tap_steps *
+                      min(c.filter.taps, c.depth.kernel * c.height.stride * c.width.stride));
     int64_t pixels = clamp(l2_bytes() / 3 / pixel_bytes, kFewestPixels, kMostPixels);
     // Workers that share out pixels each read all the weights; those that share out panels each
     // read all the input, which is dearer, since it lies in the others' caches.
@@ -90,7 +97,7 @@ struct Plan {
     }
     // Weights that fit in a corner of L2 stay there, and each tile of pixels visits all panels, so
     // that output is written in order.
-    whole_rows = !widen && slab_steps == steps &&
+    whole_rows = !widen && !by_taps && slab_steps == steps &&
                  weight_bytes / c.filter.groups <= l2_bytes() / 8 && patches >= 2 * workers;
   }
 
@@ -105,6 +112,7 @@ struct Plan {
 
   int64_t tasks_per_patch() const { return whole_rows ? 1 : panels.count; }
 
+  const Convolution& given;
   Convolution c;
   Panels panels;
   ScaledPanels scaled_panels;
@@ -112,8 +120,10 @@ struct Plan {
   int64_t image_pixels;
   int64_t tile_height;
   bool widen;  // weights from 16 bits to fp32, a slab at a time
+  bool by_taps;
   int64_t steps;
   int64_t slab_steps;
+  int64_t tap_slabs;  // if it goes by taps
   int64_t weight_bytes;
   int workers;
   Block shape;
@@ -130,8 +140,8 @@ class Worker {
         panels_(plan.panels),
         epilogue_(epilogue),
         finish_(finish_for(epilogue)),
-        quick_(is_quick(epilogue)),
-        patch_(plan.c, plan.shape),
+        quick_(is_quick(epilogue) && !plan.c.placement.column),
+        patch_(plan.c, plan.shape, plan.by_taps),
         windows_(plan.c, pixels_in(plan.shape)),
         weights_(static_cast<const char*>(plan.scaled ? plan.c.scaled : plan.c.packed)) {
     carve_scratch([&](const auto& take) {
@@ -140,12 +150,14 @@ class Worker {
       take(patch_memory_, plan.scaled ? windows_.bytes() : patch_.bytes());
       take(gated_, plan.c.gate ? pixels_in(plan.shape) * gated_stride() * sizeof(float) : 0);
       take(pixels_, pixels_in(plan.shape) * sizeof(char*));
+      take(spans_, plan.by_taps * plan.shape.images.count * plan.shape.rows.count * sizeof(Span));
     });
   }
 
   bool run(int64_t task) {
     if (!enter_patch(task / plan_.tasks_per_patch())) return false;
-    plan_.whole_rows ? run_whole_rows() : run_panel(task % panels_.count);
+    const int64_t panel = task % panels_.count;
+    plan_.whole_rows ? run_whole_rows() : plan_.by_taps ? run_by_taps(panel) : run_panel(panel);
     return true;
   }
 
@@ -153,7 +165,7 @@ class Worker {
   bool enter_patch(int64_t index) {
     if (index == patch_index_) return true;
     const Convolution& c = plan_.c;
-    const Block block = plan_.block(index / c.filter.groups);
+    const Block block = block_ = plan_.block(index / c.filter.groups);
     patch_index_ = index;
     group_ = index % c.filter.groups;
     first_pixel_ = (block.images.first * c.height.output + block.rows.first) * c.width.output +
@@ -181,6 +193,11 @@ class Worker {
   }
 
   Span steps_of(int64_t slab) const {
+    if (plan_.by_taps) {
+      const int64_t within = slab % plan_.tap_slabs * plan_.slab_steps;
+      return {slab / plan_.tap_slabs * panels_.tap_steps + within,
+              min(plan_.slab_steps, panels_.tap_steps - within)};
+    }
     return {slab * plan_.slab_steps, min(plan_.slab_steps, plan_.steps - slab * plan_.slab_steps)};
   }
 
@@ -216,25 +233,43 @@ class Worker {
            (panel + 1 < panels_.count || panels_.padded_outputs == plan_.c.filter.outputs);
   }
 
+  Region region_of(Span pixels, int64_t panel) const {
+    const int64_t outputs = plan_.c.filter.outputs, column = panel * panels_.width;
+    return {first_pixel_ + pixels.first, group_ * outputs + column, pixels.count,
+            min(panels_.width_of(panel), outputs - column)};
+  }
+
+  void finish(const float* sums, int64_t stride, const Region& r) const {
+    const Convolution& c = plan_.given;
+    const Placement& p = c.placement;
+    if (!p.column) return finish_(epilogue_, sums, stride, r);
+    for (int64_t done = 0; done < r.rows;) {
+      const int64_t line = (r.row + done) / c.width.output, x = (r.row + done) % c.width.output;
+      const int64_t image = line / c.height.output, count = min(r.rows - done, c.width.output - x);
+      const int64_t start = image / c.depth.output * p.volume + image % c.depth.output * p.slice +
+                            line % c.height.output * p.row;
+      finish_(every_nth_row(epilogue_, start, p.column), sums + done * stride, stride,
+              {x, r.column, count, r.columns});
+      done += count;
+    }
+  }
+
   // Multiplies the last slab of the sum, and applies the epilogue.
   INTEL_EXT_INLINE void complete(Tiles tiles, Span pixels, int64_t panel,
                                  Prefetch& prefetch) const {
-    const int64_t outputs = plan_.c.filter.outputs;
-    const int64_t column = panel * panels_.width;
-    const Region region = {first_pixel_ + pixels.first, group_ * outputs + column, pixels.count,
-                           min(tiles.width, outputs - column)};
+    const Region region = region_of(pixels, panel);
     tiles.rows += pixels.first;
     tiles.count = pixels.count;
     if (tiles.row_scales) tiles.row_scales += pixels.first;
     if (tiles.accumulate) tiles.sums += pixels.first * tiles.sums_stride;
     if (is_quick_panel(panel)) {
-      const QuickFinish finish = quick_finish(epilogue_, region);
-      tiles.finish = &finish;
+      const QuickFinish quick = quick_finish(epilogue_, region);
+      tiles.finish = &quick;
       multiply(tiles, prefetch);
     } else {
-      prefetch_region(epilogue_, region);
+      if (!plan_.c.placement.column) prefetch_region(epilogue_, region);
       multiply(tiles, prefetch);
-      finish_(epilogue_, tiles.sums, tiles.sums_stride, region);
+      finish(tiles.sums, tiles.sums_stride, region);
     }
   }
 
@@ -263,6 +298,65 @@ class Worker {
     });
   }
 
+  Tiles enter_slab(int64_t panel, int64_t slab) {
+    const Span steps = steps_of(slab);
+    Tiles tiles = tiles_for(panel, slab, list_runs(steps));
+    if (plan_.widen) {
+      convert(widened_, Dtype::f32, tiles.panel, plan_.c.filter.compute, steps.count * tiles.width,
+              Dtype::f32);
+      tiles.panel = widened_;
+    }
+    return tiles;
+  }
+
+  // Lists the block's pixels that have this tap inside the input. Returns how many spans they are.
+  int64_t list_spans(int64_t tap) {
+    const Convolution& c = plan_.c;
+    const auto overlap = [](Span a, Span own) {
+      const int64_t first = max(a.first, own.first);
+      return Span{first - own.first, min(a.first + a.count, own.first + own.count) - first};
+    };
+    const int64_t line = tap / c.width.kernel;
+    const Span columns = overlap(outputs_inside(c.width, tap % c.width.kernel), block_.columns);
+    const Span rows = overlap(outputs_inside(c.height, line % c.height.kernel), block_.rows);
+    int64_t count = 0;
+    for (int64_t i = 0; i < block_.images.count && columns.count > 0; ++i) {
+      if (!Slice(c, block_.images.first + i, line / c.height.kernel).is_inside) continue;
+      for (int64_t y = rows.first; y < rows.first + rows.count; ++y) {
+        const int64_t first = (i * block_.rows.count + y) * block_.columns.count + columns.first;
+        if (count == 0 || spans_[count - 1].first + spans_[count - 1].count != first)
+          spans_[count++] = {first, 0};
+        spans_[count - 1].count += columns.count;
+      }
+    }
+    return count;
+  }
+
+  void run_by_taps(int64_t panel) {
+    const int64_t width = panels_.width_of(panel);
+    __builtin_memset(sums_, 0, pixel_count_ * width * sizeof(float));
+    for (int64_t tap = 0; tap < plan_.c.filter.taps; ++tap) {
+      const int64_t spans = list_spans(tap);
+      int64_t all_tiles = 0;
+      for (int64_t i = 0; i < spans; ++i) all_tiles += tiles_in(spans_[i].count, width);
+      for (int64_t slab = tap * plan_.tap_slabs; spans && slab < (tap + 1) * plan_.tap_slabs;
+           ++slab) {
+        const Span bytes = bytes_of(panel, slab);
+        Prefetch prefetch = prefetch_of(weights_, plan_.weight_bytes, bytes.first + bytes.count,
+                                        bytes.count, steps_of(slab).count * all_tiles);
+        Tiles tiles = enter_slab(panel, slab);
+        tiles.accumulate = true;
+        for (int64_t i = 0; i < spans; ++i) {
+          tiles.rows = pixels_ + spans_[i].first;
+          tiles.sums = sums_ + spans_[i].first * width;
+          tiles.count = spans_[i].count;
+          multiply(tiles, prefetch);
+        }
+      }
+    }
+    finish(sums_, width, region_of({0, pixel_count_}, panel));
+  }
+
   void run_panel(int64_t panel) {
     const int64_t width = panels_.width_of(panel);
     for (int64_t slab = 0; slab * plan_.slab_steps < plan_.steps; ++slab) {
@@ -270,12 +364,7 @@ class Worker {
       // The tiles share out the prefetching of the next slab, which follows this one in memory.
       Prefetch prefetch = prefetch_of(weights_, plan_.weight_bytes, bytes.first + bytes.count,
                                       bytes.count, steps.count * tiles_in(pixel_count_, width));
-      Tiles tiles = tiles_for(panel, slab, list_runs(steps));
-      if (plan_.widen) {
-        convert(widened_, Dtype::f32, tiles.panel, plan_.c.filter.compute, steps.count * width,
-                Dtype::f32);
-        tiles.panel = widened_;
-      }
+      const Tiles tiles = enter_slab(panel, slab);
       if (steps.first + steps.count < plan_.steps) {
         multiply(tiles, prefetch);
       } else if (is_quick_panel(panel)) {
@@ -299,9 +388,11 @@ class Worker {
   char* patch_memory_;
   float* gated_;
   const char** pixels_;
+  Span* spans_;
   Run runs_[kMostSlabSteps];
 
   int64_t patch_index_ = -1;
+  Block block_ = {};
   int64_t group_ = 0;
   int64_t first_pixel_ = 0;
   int64_t pixel_count_ = 0;

@@ -123,7 +123,9 @@ void take_sums(const IntegerConvolution& c, const Region& r, int32_t* sums) {
     const float* from = c.sums + (r.row + i) * channels + r.column;
     for (int64_t j = 0; j < r.columns; j += kLanes) {
       const Vec sum = load(from + j, Dtype::f32, r.columns - j);
-      store(sums + i * kIntegerStrip + j, (Vec) __builtin_convertvector(sum, Ints));
+      const Ints whole =
+          absolute(sum) < 0x1p22f ? to_nearest(sum) : __builtin_convertvector(sum, Ints);
+      store(sums + i * kIntegerStrip + j, (Vec)whole);
     }
   }
 }

@@ -26,13 +26,14 @@ Patch::Layout Patch::lay_out(const Axis& a, int64_t outputs, int64_t bytes) {
   return {false, reach(a, outputs), a.stride * bytes, a.dilation * bytes, bytes};
 }
 
-Patch::Patch(const Convolution& c, const Block& largest)
+Patch::Patch(const Convolution& c, const Block& largest, bool skips_padding)
     : c_(c),
       dtype_(operand_dtype(c.filter.compute)),
       pixel_bytes_(steps_for(c.filter.inputs, c.filter.compute) * kStepBytes),
       in_place_(c.input_dtype == dtype_ && c.filter.compute == dtype_ &&
-                pixel_bytes_ == c.filter.inputs * size_of(dtype_) && !reads_padding(c.height) &&
-                !reads_padding(c.width)),
+                pixel_bytes_ == c.filter.inputs * size_of(dtype_) &&
+                (skips_padding ||
+                 !(reads_padding(c.depth) || reads_padding(c.height) || reads_padding(c.width)))),
       images_(largest.images.count) {
   if (in_place_) {
     const auto as_given = [&](const Axis& a) {
@@ -41,11 +42,12 @@ Patch::Patch(const Convolution& c, const Block& largest)
     };
     across_ = as_given(c.width);
     down_ = as_given(c.height);
-    image_bytes_ = c.batch_stride * size_of(dtype_);
+    slice_bytes_ = as_given(c.depth).tap_bytes;
   } else {
     across_ = lay_out(c.width, largest.columns.count, pixel_bytes_);
     down_ = lay_out(c.height, largest.rows.count, across_.positions * pixel_bytes_);
-    image_bytes_ = down_.positions * down_.position_bytes;
+    slice_bytes_ = down_.positions * down_.position_bytes;
+    image_bytes_ = c.depth.kernel * slice_bytes_;
   }
 }
 
@@ -81,32 +83,38 @@ void Patch::fill_row(const char* input, Span columns, char* to) const {
   }
 }
 
-void Patch::fill(const Block& block, int64_t group, char* memory, const char** pixels) const {
-  const char* input = element(c_.input, c_.input_dtype,
-                              block.images.first * c_.batch_stride + group * c_.filter.inputs);
-  const char* origin = memory;
-  if (in_place_) {
-    origin =
-        input + block.rows.first * down_.output_bytes + block.columns.first * across_.output_bytes;
-  } else {
-    const Axis& a = c_.height;
-    const int64_t rows = down_.sparse ? block.rows.count * a.kernel : reach(a, block.rows.count);
-    for (int64_t image = 0; image < block.images.count; ++image) {
-      for (int64_t position = 0; position < rows; ++position) {
-        char* to = memory + image * image_bytes_ + position * down_.position_bytes;
-        const int64_t y = input_position(a, down_.sparse, block.rows.first, position);
-        if (y < 0 || y >= a.input) {
-          __builtin_memset(to, 0, down_.position_bytes);
-        } else {
-          fill_row(element(input, c_.input_dtype, image * c_.batch_stride + y * a.input_stride),
-                   block.columns, to);
-        }
-      }
+// `input` is null for a slice of padding.
+void Patch::fill_slice(const char* input, const Block& block, char* to) const {
+  const Axis& a = c_.height;
+  const int64_t rows = down_.sparse ? block.rows.count * a.kernel : reach(a, block.rows.count);
+  for (int64_t position = 0; position < rows; ++position, to += down_.position_bytes) {
+    const int64_t y = input_position(a, down_.sparse, block.rows.first, position);
+    if (!input || y < 0 || y >= a.input) {
+      __builtin_memset(to, 0, down_.position_bytes);
+    } else {
+      fill_row(element(input, c_.input_dtype, y * a.input_stride), block.columns, to);
     }
   }
-  for (int64_t image = 0; image < block.images.count; ++image) {
+}
+
+void Patch::fill(const Block& block, int64_t group, char* memory, const char** pixels) const {
+  const char* input = element(c_.input, c_.input_dtype, group * c_.filter.inputs);
+  for (int64_t i = 0; i < block.images.count; ++i) {
+    const int64_t image = block.images.first + i;
+    const char* origin = memory + i * image_bytes_;
+    if (in_place_) {
+      origin = element(input, dtype_, Slice(c_, image, 0).offset) +
+               block.rows.first * down_.output_bytes - c_.height.padding * down_.position_bytes +
+               block.columns.first * across_.output_bytes -
+               c_.width.padding * across_.position_bytes;
+    }
+    for (int64_t tap = 0; tap < c_.depth.kernel && !in_place_; ++tap) {
+      const Slice slice(c_, image, tap);
+      fill_slice(slice.is_inside ? element(input, c_.input_dtype, slice.offset) : nullptr, block,
+                 memory + i * image_bytes_ + tap * slice_bytes_);
+    }
     for (int64_t y = 0; y < block.rows.count; ++y) {
-      const char* row = origin + image * image_bytes_ + y * down_.output_bytes;
+      const char* row = origin + y * down_.output_bytes;
       for (int64_t x = 0; x < block.columns.count; ++x) *pixels++ = row + x * across_.output_bytes;
     }
   }
@@ -118,7 +126,9 @@ int64_t Patch::runs(Span steps, Run* runs) const {
   for (int64_t step = steps.first, end = steps.first + steps.count; step < end;) {
     const int64_t tap = step / tap_steps;
     const int64_t within = step % tap_steps;
-    const Run run = {tap / c_.width.kernel * down_.tap_bytes +
+    const int64_t line = tap / c_.width.kernel;
+    const Run run = {line / c_.height.kernel * slice_bytes_ +
+                         line % c_.height.kernel * down_.tap_bytes +
                          tap % c_.width.kernel * across_.tap_bytes + within * kStepBytes,
                      min(tap_steps - within, end - step)};
     if (count > 0 && runs[count - 1].offset + runs[count - 1].steps * kStepBytes == run.offset) {

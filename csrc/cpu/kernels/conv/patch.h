@@ -5,7 +5,7 @@
 // no edge cases. A convolution that needs neither padding nor conversion reads its input in place.
 #pragma once
 
-#include "cpu/kernels/matmul/tile.h"
+#include "cpu/kernels/conv/geometry.h"
 
 namespace intel_ext::cpu::INTEL_EXT_TARGET {
 
@@ -18,8 +18,9 @@ struct Block {
 
 class Patch {
  public:
-  // For blocks no larger than `largest` on any axis.
-  Patch(const Convolution& convolution, const Block& largest);
+  // For blocks no larger than `largest` on any axis. With `skips_padding`, taps that lie outside
+  // the input are never read.
+  Patch(const Convolution& convolution, const Block& largest, bool skips_padding);
 
   int64_t bytes() const;
 
@@ -41,6 +42,7 @@ class Patch {
   };
 
   static Layout lay_out(const Axis& axis, int64_t outputs, int64_t position_bytes);
+  void fill_slice(const char* input, const Block& block, char* to) const;
   void fill_row(const char* input, Span columns, char* to) const;
 
   const Convolution& c_;
@@ -49,7 +51,8 @@ class Patch {
   bool in_place_;
   Layout across_;
   Layout down_;
-  int64_t image_bytes_;
+  int64_t slice_bytes_;  // between two taps along the depth
+  int64_t image_bytes_ = 0;
   int64_t images_;
 };
 

@@ -1,5 +1,6 @@
 #include "cpu/kernels/conv/scaled_windows.h"
 
+#include "cpu/kernels/conv/geometry.h"
 #include "cpu/kernels/isa/copy.h"
 
 namespace intel_ext::cpu::INTEL_EXT_TARGET {
@@ -7,8 +8,9 @@ namespace {
 
 // An input that overflows fp16 must show as infinite, so only bf16 may skip the rounding.
 bool is_matrix(const Convolution& c) {
-  return c.filter.taps == 1 && c.batch == 1 && c.height.output == 1 && c.height.padding == 0 &&
-         c.width.stride == 1 && c.width.padding == 0 && c.width.output == c.width.input &&
+  return c.filter.taps == 1 && c.batch == 1 && c.depth.padding == 0 && c.height.output == 1 &&
+         c.height.padding == 0 && c.width.stride == 1 && c.width.padding == 0 &&
+         c.width.output == c.width.input &&
          (c.filter.compute == Dtype::bf16 || c.input_dtype == c.filter.compute);
 }
 
@@ -36,15 +38,17 @@ void ScaledWindows::gather(Span pixels, char* to) const {
     const int64_t top = line % height.output * height.stride - height.padding;
     const int64_t left = (pixels.first + i) % width.output * width.stride - width.padding;
     char* tap = to + i * layout_.blocks.row_bytes();
-    for (int64_t down = 0; down < height.kernel; ++down) {
+    for (int64_t row = 0; row < c_.depth.kernel * height.kernel; ++row) {
+      const int64_t deep = c_.depth.kernel > 1 ? row / height.kernel : 0,
+                    down = row - deep * height.kernel;
+      const Slice slice(c_, image, deep);
       for (int64_t across = 0; across < width.kernel; ++across, tap += tap_bytes) {
         const int64_t y = top + down * height.dilation, x = left + across * width.dilation;
-        if (y < 0 || y >= height.input || x < 0 || x >= width.input) {
+        if (!slice.is_inside || y < 0 || y >= height.input || x < 0 || x >= width.input) {
           __builtin_memset(tap, 0, tap_bytes);
           continue;
         }
-        const int64_t at =
-            image * c_.batch_stride + y * height.input_stride + x * width.input_stride;
+        const int64_t at = slice.offset + y * height.input_stride + x * width.input_stride;
         convert(tap, f.compute, element(c_.input, c_.input_dtype, at), c_.input_dtype, f.inputs,
                 f.compute);
       }

@@ -1,5 +1,7 @@
 #include "cpu/kernels/conv/windows.h"
 
+#include "cpu/kernels/conv/geometry.h"
+
 namespace intel_ext::cpu::INTEL_EXT_TARGET {
 namespace {
 
@@ -47,15 +49,18 @@ void find_corners(const Convolution& c, Span pixels, Corner* corners) {
   int64_t column = pixels.first % c.width.output;
   int64_t row = pixels.first / c.width.output % c.height.output;
   int64_t image = pixels.first / (c.width.output * c.height.output);
+  Slice slice(c, image, 0);
   for (int64_t i = 0; i < pixels.count; ++i) {
     const int64_t y = row * c.height.stride - c.height.padding;
     const int64_t x = column * c.width.stride - c.width.padding;
-    corners[i] = {((image * c.height.input + y) * c.width.input + x) * c.filter.inputs, y, x};
+    // No tap of a slice of padding finds a row.
+    corners[i] = {slice.offset + (y * c.width.input + x) * c.filter.inputs,
+                  slice.is_inside ? y : c.height.input, x};
     if (++column < c.width.output) continue;
     column = 0;
     if (++row < c.height.output) continue;
     row = 0;
-    ++image;
+    slice = Slice(c, ++image, 0);
   }
 }
 

@@ -1,4 +1,5 @@
-// 3x3 convolution by Winograd's F(4x4, 3x3): 36 products for a cell of 4x4 outputs, not 144.
+// Convolution with layers of 3x3 taps by Winograd's F(4x4, 3x3): 36 products for a cell of 4x4
+// outputs, not 144.
 //
 // A task is one block of cells times one panel. In floats, the filters are transformed as they are
 // needed, from the same packed weights that the direct kernel reads: reading them from memory, four
@@ -31,15 +32,26 @@ constexpr float kDoubtfulPixel = 0x1p-3f;
 // many.
 constexpr int64_t kPixelsPerMend = 8;
 
-// Writes the planes of one pair of points, for some inputs of a whole panel.
+// Writes the planes of one pair of points, for some steps of a whole panel.
 template <Dtype kDtype, int kPair>
-void transform_filters(const PackedVector<kDtype> weights, Span inputs, int64_t width, float* to,
-                       int64_t plane) {
-  for (int64_t i = inputs.first; i < inputs.first + inputs.count; ++i) {
-    for (int64_t j = 0; j < width; j += kLanes, to += kLanes) {
-      transform_taps<kPair>([&](int tap) INTEL_EXT_ALWAYS { return weights(tap, i, j); }, to,
-                            plane);
-    }
+void transform_filters(const Filter f, const PackedVector<kDtype> weights, Span steps,
+                       int64_t width, float* to, int64_t plane) {
+  for (int64_t done = 0; done < steps.count;) {
+    const int64_t first_tap = (steps.first + done) / f.inputs * 9;
+    const int64_t first = (steps.first + done) % f.inputs,
+                  end = min(f.inputs, first + steps.count - done);
+    const auto layer = [&](int64_t taps) INTEL_EXT_ALWAYS {
+      for (int64_t i = first; i < end; ++i) {
+        for (int64_t j = 0; j < width; j += kLanes, to += kLanes) {
+          transform_taps<kPair>(
+              [&](int tap)
+                  INTEL_EXT_ALWAYS { return tap < taps ? weights(first_tap + tap, i, j) : Vec{}; },
+              to, plane);
+        }
+      }
+    };
+    first_tap + 9 <= f.taps ? layer(9) : layer(f.taps - first_tap);
+    done += end - first;
   }
 }
 
@@ -86,8 +98,8 @@ class Worker {
       with_dtype(c_.filter.compute, [&](auto dtype) { multiply<decltype(dtype)::kDtype>(panel); });
     }
     for (int64_t cell = 0; cell < block_.count;) {
-      const int64_t count =
-          min(block_.count - cell, plan_.cells.across - (block_.first + cell) % plan_.cells.across);
+      const int64_t in_row = plan_.cells.is_line ? 1 : plan_.cells.in_row;
+      const int64_t count = min(block_.count - cell, in_row - (block_.first + cell) % in_row);
       finish_cells({cell, count}, panel);
       cell += count;
     }
@@ -117,12 +129,15 @@ class Worker {
   bool transform_inputs() const {
     const Dtype rounding = plan_.scaled ? Dtype::f32 : rounding_for(kDtype, c_.filter.compute);
     for (int64_t cell = 0; cell < block_.count; ++cell) {
-      const CellInput input(c_, corner(cell), zeros_);
+      const Corner at = corner(cell);
       float* const row = inputs_ + cell * plan_.row_bytes / 4;
       const Blocks& blocks = plan_.scaled_panels.blocks;
-      for (int64_t block = 0; block < (plan_.scaled ? blocks.count : 1); ++block) {
-        const auto [first, count] = plan_.scaled ? blocks[block] : Span{0, c_.filter.inputs};
-        float* const to = plan_.scaled ? floats_ : row;
+      const int64_t inputs = c_.filter.inputs;
+      // Each block of integers, or else each layer.
+      for (int64_t block = 0; block < (plan_.scaled ? blocks.count : plan_.cells.layers); ++block) {
+        const CellInput input({c_, plan_.cells, at, plan_.scaled ? 0 : block, zeros_});
+        const auto [first, count] = plan_.scaled ? blocks[block] : Span{0, inputs};
+        float* const to = plan_.scaled ? floats_ : row + block * inputs;
         const int64_t plane = plan_.scaled ? float_plane_ : input_plane_;
         input.transform<kDtype>({first, count}, rounding, to, plane);
         if (plan_.scaled && !scale_rows({floats_, Dtype::f32, plane}, kPlanes, count,
@@ -139,7 +154,7 @@ class Worker {
   template <Dtype kDtype>
   void multiply(int64_t panel) const {
     const int64_t width = plan_.panels.width_of(panel);
-    const int64_t inputs = c_.filter.inputs;
+    const int64_t inputs = plan_.steps;
     // The tiles share out the prefetching of the next panel.
     Prefetch prefetch =
         prefetch_of(c_.packed, plan_.panels.group_bytes, plan_.panels.offset(0, panel + 1),
@@ -149,7 +164,8 @@ class Worker {
       for (int plane = 0; plane < kPlanes; ++plane) {
         if (plane % kPlanesAtOnce == 0) {
           with_planes_from(plane, [&]<int kPair>() {
-            transform_filters<kDtype, kPair>({plan_.panels, c_.packed, panel * plan_.panels.width},
+            transform_filters<kDtype, kPair>(c_.filter,
+                                             {plan_.panels, c_.packed, panel * plan_.panels.width},
                                              {first, steps}, width, floats_, float_plane_);
           });
         }
@@ -185,24 +201,34 @@ class Worker {
     const int64_t row_floats = cells.count * kOutputs * width;
     const Corner at = corner(cells.first);
     const int64_t column = panel * plan_.panels.width;
-    const int64_t rows = min(kOutputs, c_.height.output - at.y);
-    const auto region = [&](int64_t y) {
-      return Region{(at.image * c_.height.output + at.y + y) * c_.width.output + at.x, column,
-                    min(cells.count * kOutputs, c_.width.output - at.x),
-                    min(width, c_.filter.outputs - column)};
-    };
-    for (int64_t y = 0; y < rows; ++y) prefetch_region(epilogue_, region(y));
+    const int64_t step = plan_.cells.dx;
+    Region regions[kOutputs];
+    int64_t rows = 0;
+    for (; rows < kOutputs; ++rows) {
+      const Corner own = plan_.cells.moved(at, rows, 0);
+      if (own.y >= c_.height.output || own.x >= c_.width.output) break;
+      const int64_t left = c_.width.output - own.x;
+      regions[rows] = {(at.image * c_.height.output + own.y) * c_.width.output + own.x, column,
+                       min(plan_.cells.is_line ? 3 : cells.count * kOutputs,
+                           step > 1 ? ceil_div(left, step) : left),
+                       min(width, c_.filter.outputs - column)};
+      if (step == 1) prefetch_region(epilogue_, regions[rows]);
+    }
 
     for (int64_t cell = 0; cell < cells.count; ++cell) {
       float* outputs = outputs_ + cell * kOutputs * width;
       Vec levels[kMaxVectors];
       if (transform_sums(sums_ + (cells.first + cell) * kPlanes * width, width, outputs, row_floats,
                          levels)) {
-        mend_cell({at.image, at.y, at.x + cell * kOutputs}, panel, outputs, row_floats, levels);
+        mend_cell(plan_.cells.moved(at, 0, cell * kOutputs), panel, outputs, row_floats, levels);
       }
     }
-    for (int64_t y = 0; y < rows; ++y)
-      finish_(epilogue_, outputs_ + y * row_floats, width, region(y));
+    for (int64_t y = 0; y < rows; ++y) {
+      const Region& r = regions[y];
+      step == 1 ? finish_(epilogue_, outputs_ + y * row_floats, width, r)
+                : finish_(every_nth_row(epilogue_, r.row, step), outputs_ + y * row_floats, width,
+                          {0, r.column, r.rows, r.columns});
+    }
   }
 
   // Writes one cell's outputs and levels. Returns whether any of its pixels can be in doubt.
@@ -250,8 +276,10 @@ class Worker {
 
   void mend_cell(Corner at, int64_t panel, float* outputs, int64_t row_floats, const Vec* levels) {
     const int64_t width = plan_.panels.width_of(panel);
-    for (int64_t y = 0; y < min(kOutputs, c_.height.output - at.y); ++y) {
-      for (int64_t x = 0; x < min(kOutputs, c_.width.output - at.x); ++x) {
+    for (int64_t y = 0; y < kOutputs; ++y) {
+      for (int64_t x = 0; x < kOutputs - plan_.cells.is_line; ++x) {
+        const Corner own = plan_.cells.moved(at, y, x);
+        if (own.y >= c_.height.output || own.x >= c_.width.output) break;
         float* pixel = outputs + y * row_floats + x * width;
         Vec margin = {};
         int doubtful = 0;
@@ -261,7 +289,7 @@ class Worker {
           doubtful |= any_lane(size < doubtful_output_ * levels[v]) << v;
         }
         if (sum_lanes(margin) < 0) doubtful = ~0;
-        if (doubtful) mend({at.image, at.y + y, at.x + x}, panel, doubtful, pixel);
+        if (doubtful) mend(own, panel, doubtful, pixel);
       }
     }
   }
@@ -269,10 +297,10 @@ class Worker {
   // `vectors` has a bit for each one to mend.
   void mend(Corner at, int64_t panel, int vectors, float* pixel) {
     const int64_t width = plan_.panels.width_of(panel);
-    const int64_t inputs = c_.filter.inputs, steps = plan_.panels.steps;
-    for (int64_t tap = 0; tap < c_.filter.taps; ++tap) {
-      convert(window_ + tap * inputs, Dtype::f32,
-              input_at(c_, {at.image, at.y + tap / 3, at.x + tap % 3}, zeros_), c_.input_dtype,
+    const int64_t inputs = c_.filter.inputs, taps = c_.filter.taps, steps = taps * inputs;
+    for (int64_t tap = 0; tap < taps; ++tap) {
+      const LayerInput input(c_, plan_.cells, at, tap / 9, zeros_);
+      convert(window_ + tap * inputs, Dtype::f32, input(tap % 9 / 3, tap % 3), c_.input_dtype,
               inputs, c_.filter.compute);
     }
     Ints filled = {};
@@ -287,10 +315,14 @@ class Worker {
       for (int64_t j = 0; j < width; j += kLanes) {
         if (!(vectors >> j / kLanes & 1)) continue;
         Vec sums[9] = {};  // one for each tap, to hide the latency of FMA
-        for (int64_t i = 0; i < inputs; ++i) {
-          INTEL_EXT_UNROLL
-          for (int tap = 0; tap < 9; ++tap)
-            sums[tap] += window_[tap * inputs + i] * weights(tap, i, j);
+        for (int64_t first = 0; first < taps; first += 9) {
+          for (int64_t i = 0; i < inputs; ++i) {
+            INTEL_EXT_UNROLL
+            for (int tap = 0; tap < 9; ++tap) {
+              if (first + tap < taps)
+                sums[tap] += window_[(first + tap) * inputs + i] * weights(first + tap, i, j);
+            }
+          }
         }
         INTEL_EXT_UNROLL
         for (int tap = 1; tap < 9; ++tap) sums[0] += sums[tap];

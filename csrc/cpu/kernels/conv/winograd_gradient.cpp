@@ -79,7 +79,7 @@ class Worker {
 
   template <Dtype kDtype>
   void transform(Corner at, int64_t cell) const {
-    const CellInput input(c_, at, zeros_);
+    const CellInput input({c_, b_.cells, at, 0, zeros_});
     for (int64_t panel = 0; panel < inputs_.count; panel += b_.width) {
       input.transform<kDtype>({inputs_.first + panel, min(b_.width, inputs_.count - panel)},
                               Dtype::f32, planes_ + panel * kCellsAtOnce + cell * width_at(panel),
@@ -89,9 +89,10 @@ class Worker {
     const char* pixels[kOutputs][kOutputs];
     for (int64_t y = 0; y < kOutputs; ++y) {
       for (int64_t x = 0; x < kOutputs; ++x) {
-        const int64_t pixel = (at.image * height + at.y + y) * width + at.x + x;
+        const Corner own = b_.cells.moved(at, y, x);
+        const int64_t pixel = (at.image * height + own.y) * width + own.x;
         pixels[x][y] =
-            at.y + y < height && at.x + x < width
+            own.y < height && own.x < width
                 ? element(g_.gradient, kDtype, pixel * c_.filter.outputs + outputs_.first)
                 : zeros_;
       }
@@ -202,7 +203,7 @@ class Worker {
 }  // namespace
 
 int64_t weight_gradient_pieces(const Convolution& c, const Threads& threads) {
-  if (!fits(c)) return 0;
+  if (!fits(c) || c.filter.taps != 9 || c.height.kernel != 3) return 0;
   const Blocking b(c);
   const Filter& f = c.filter;
   const double inputs = ceil_div(f.inputs, kLanes), outputs = ceil_div(f.outputs, kLanes);

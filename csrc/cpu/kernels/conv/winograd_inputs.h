@@ -1,6 +1,7 @@
 // The cells of 4x4 outputs that Winograd's algorithm cuts a layer into, and their inputs.
 #pragma once
 
+#include "cpu/kernels/conv/geometry.h"
 #include "cpu/kernels/conv/winograd_transforms.h"
 #include "cpu/kernels/isa/elements.h"
 #include "cpu/kernels/isa/partition.h"
@@ -12,37 +13,91 @@ struct Corner {
   int64_t image, y, x;
 };
 
+// A filter is a stack of *layers* of 3x3 taps, whose inputs are taken for further channels. Those
+// of a volume lie along its depth. A long filter on a line is folded into them, three taps to a
+// row: a cell's rows are then three positions apart, and its last column repeats the next row's
+// first.
+//
+// With a dilation, each phase of the outputs has cells of its own.
 struct Cells {
   explicit Cells(const Convolution& c)
-      : across(ceil_div(c.width.output, kOutputs)),
-        down(ceil_div(c.height.output, kOutputs)),
+      : is_line(c.height.kernel == 1),
+        layers(is_line ? ceil_div(c.width.kernel, 9) : c.depth.kernel),
+        dy(is_line ? 1 : c.height.dilation),
+        dx(c.width.dilation),
+        height(is_line ? 1 : kOutputs),
+        width(is_line ? 3 * kOutputs : kOutputs),
+        in_row(ceil_div(ceil_div(c.width.output, dx), width)),
+        in_column(ceil_div(ceil_div(c.height.output, dy), height)),
+        across(min(dx, c.width.output) * in_row),
+        down(min(dy, c.height.output) * in_column),
         count(c.batch * down * across) {}
 
   Corner corner(int64_t cell) const {
-    const int64_t row = cell / across;
-    return {row / down, row % down * kOutputs, cell % across * kOutputs};
+    const int64_t row = cell / across, i = row % down, j = cell % across;
+    return {row / down, i / in_column + i % in_column * height * dy,
+            j / in_row + j % in_row * width * dx};
   }
 
-  int64_t across;
-  int64_t down;
+  INTEL_EXT_INLINE Corner moved(Corner at, int64_t rows, int64_t columns) const {
+    if (is_line) return {at.image, at.y, at.x + (3 * rows + columns) * dx};
+    return {at.image, at.y + rows * dy, at.x + columns * dx};
+  }
+
+  bool is_line;
+  int64_t layers;
+  int64_t dy, dx;
+  int64_t height, width;      // of a cell, in outputs of its phase
+  int64_t in_row, in_column;  // of one phase
+  int64_t across, down;
   int64_t count;
 };
 
-// The channels at a position of the padded input.
-INTEL_EXT_INLINE const char* input_at(const Convolution& c, Corner at, const char* zeros) {
-  const int64_t row = at.y - c.height.padding, column = at.x - c.width.padding;
-  if (row < 0 || row >= c.height.input || column < 0 || column >= c.width.input) return zeros;
-  return element(
-      c.input, c.input_dtype,
-      at.image * c.batch_stride + row * c.height.input_stride + column * c.width.input_stride);
-}
+// The padded input as one layer of the filter sees it from an output pixel.
+class LayerInput {
+ public:
+  LayerInput(const Convolution& c, const Cells& cells, Corner at, int64_t layer, const char* zeros)
+      : c_(c),
+        cells_(cells),
+        slice_(c, at.image, cells.is_line ? 0 : layer),
+        origin_(cells.moved(at, cells.is_line ? 3 * layer : 0, 0)),
+        zeros_(zeros) {}
+
+  // The channels at this row and column.
+  INTEL_EXT_INLINE const char* operator()(int64_t i, int64_t j) const {
+    const Corner at = cells_.moved(origin_, i, j);
+    const Axis &height = c_.height, &width = c_.width;
+    const int64_t y = at.y - height.padding, x = at.x - width.padding;
+    if (!slice_.is_inside || y < 0 || y >= height.input || x < 0 || x >= width.input) return zeros_;
+    return element(c_.input, c_.input_dtype,
+                   slice_.offset + y * height.input_stride + x * width.input_stride);
+  }
+
+  // The bytes between rows and between columns, if the first `points` of each all lie inside.
+  INTEL_EXT_INLINE bool find_steps(int points, int64_t& down, int64_t& across) const {
+    across = cells_.dx * c_.width.input_stride * size_of(c_.input_dtype);
+    down =
+        cells_.is_line ? 3 * across : cells_.dy * c_.height.input_stride * size_of(c_.input_dtype);
+    return (*this)(0, 0) != zeros_ && (*this)(points - 1, points - 1) != zeros_;
+  }
+
+ private:
+  const Convolution& c_;
+  const Cells& cells_;
+  const Slice slice_;
+  const Corner origin_;
+  const char* const zeros_;
+};
 
 class CellInput {
  public:
-  CellInput(const Convolution& c, Corner at, const char* zeros) {
+  explicit CellInput(const LayerInput& input) {
+    int64_t down, across;
+    const bool is_inside = input.find_steps(kPoints, down, across);
+    const char* const first = input(0, 0);
     for (int x = 0; x < kPoints; ++x) {
       for (int y = 0; y < kPoints; ++y)
-        pixels_[x][y] = input_at(c, {at.image, at.y + y, at.x + x}, zeros);
+        pixels_[x][y] = is_inside ? first + y * down + x * across : input(y, x);
     }
   }
 

@@ -20,10 +20,15 @@ inline constexpr int64_t kMostCells = 48;
 inline constexpr int64_t kFewestCells = 18;
 
 inline bool fits(const Convolution& c) {
-  const auto plain = [](const Axis& a) {
-    return a.kernel == 3 && a.stride == 1 && a.dilation == 1;
-  };
-  return c.winograd && plain(c.height) && plain(c.width) && c.filter.groups == 1;
+  const bool is_square = c.height.kernel == 3 && c.width.kernel == 3;
+  const bool is_line = c.filter.taps == c.width.kernel && c.width.kernel >= 5;
+  return c.winograd && (is_square || is_line) && c.height.stride == 1 && c.width.stride == 1 &&
+         c.filter.groups == 1 && !c.placement.column;
+}
+
+// Scaled filters have one layer.
+inline bool fits_integers(const Convolution& c) {
+  return fits(c) && c.filter.taps == 9 && c.height.kernel == 3;
 }
 
 struct Plan {
@@ -32,11 +37,11 @@ struct Plan {
         scaled_panels(c.filter, Method::int16_winograd),
         scaled(method == Method::int16_winograd),
         cells(c),
-        channels(round_up(c.filter.inputs, kLanes)),
+        steps(cells.layers * c.filter.inputs),
+        channels(round_up(steps - c.filter.inputs + round_up(c.filter.inputs, kLanes), kLanes)),
         row_bytes(scaled ? 2 * round_up(channels, 2 * kLanes) : 4 * channels),
-        slab_steps(
-            even_piece(c.filter.inputs, l2_bytes() / 2 / (kPlanesAtOnce * panels.width * 4))) {
-    const double inputs = c.filter.inputs;
+        slab_steps(even_piece(steps, l2_bytes() / 2 / (kPlanesAtOnce * panels.width * 4))) {
+    const double inputs = steps;
     const double vectors = panels.padded_outputs / kLanes;
     // Fewer than 4 rows wait on FMA latency.
     const double products =
@@ -48,8 +53,9 @@ struct Plan {
     // transform all its input.
     const auto overhead = [&](int64_t count) {
       return count * inputs * vectors * (scaled ? kReadingCost : kFilterCost) +
-             double(cells.count) * (channels / kLanes) * (kInputCost + scaled * kScalingCost) *
-                 (count + workers - gcd(count, workers)) / count;
+             double(cells.count) * cells.layers * ceil_div(c.filter.inputs, kLanes) *
+                 (kInputCost + scaled * kScalingCost) * (count + workers - gcd(count, workers)) /
+                 count;
     };
     const int64_t fewest = ceil_div(cells.count, most);
     const int64_t even = min(cells.count, round_up(fewest, workers));
@@ -64,7 +70,8 @@ struct Plan {
   ScaledPanels scaled_panels;
   bool scaled;
   Cells cells;
-  int64_t channels;    // of the input, in whole vectors
+  int64_t steps;       // of a sum: the input's channels, for each layer
+  int64_t channels;    // the same, with room for whole vectors
   int64_t row_bytes;   // of one plane of one cell's transformed input
   int64_t slab_steps;  // in floats
   int workers;

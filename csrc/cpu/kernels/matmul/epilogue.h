@@ -18,6 +18,16 @@ using Finish = void (*)(const Epilogue&, const float* sums, int64_t stride, cons
 
 Finish finish_for(const Epilogue& epilogue);
 
+// The epilogue for every `step`th row from `first` on.
+INTEL_EXT_INLINE Epilogue every_nth_row(Epilogue e, int64_t first, int64_t step) {
+  const auto move = [&](auto& rows) INTEL_EXT_ALWAYS {
+    if (rows.data) rows.data = element(rows, first, 0);
+    rows.stride *= step;
+  };
+  move(e.before), move(e.after), move(e.out);
+  return e;
+}
+
 // Whether tiles of whole vectors can apply this epilogue themselves.
 inline bool is_quick(const Epilogue& e) {
   using enum Activation;
