@@ -1,4 +1,4 @@
-// The loop that ceiling.py times, on this machine's widest vectors.
+// The loops that ceiling.py times, on this machine's widest vectors.
 
 #if defined(__AVX512BF16__)
 #include <immintrin.h>
@@ -46,4 +46,17 @@ extern "C" double multiply(int steps, [[maybe_unused]] bool bf16) {
   }
 #endif
   return repeat(steps, 1, [](Vec sum, Vec x) { return sum * x + x; });
+}
+
+// From eight places at once, which is as fast as a core reads. Returns how many bytes it read.
+extern "C" double read_memory(const Vec* memory, long bytes) {
+  constexpr int kStreams = 8;
+  const long length = bytes / sizeof(Vec) / kStreams - 66;  // which spreads them over cache sets
+  Vec sums[kStreams] = {};
+  for (long i = 0; i < length; ++i) {
+#pragma GCC unroll 8
+    for (int s = 0; s < kStreams; ++s) sums[s] += memory[s * length + i];
+  }
+  for (const Vec& sum : sums) opaque = sum[0] + sum[kLanes - 1];
+  return double(length) * kStreams * sizeof(Vec);
 }

@@ -14,9 +14,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import llama_bench
 import torch
+from ceiling import Ceiling
 from race import PAUSE_SECONDS, machine, ratio_quartiles
 from torch import Tensor, nn
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -27,12 +29,16 @@ import intel_ext
 from intel_ext.quantization import WeightOnly
 
 STOCK = "stock fp32"
+SAMPLING = {"do_sample": True, "top_p": 0.9, "top_k": 0, "repetition_penalty": 1.1}
+BATCH = 8
 
 
 @dataclass
 class Contender:
     turn: Callable[[], tuple[float, float]]  # tokens per second of the prompt, and of decoding
     weight_bytes: int
+    rival: str | None = None
+    rows: int = 1
     prompt_rates: list[float] = field(default_factory=list)
     decoding_rates: list[float] = field(default_factory=list)
 
@@ -81,19 +87,21 @@ class _Clock(BaseStreamer):
         pass
 
 
-def generate_rates(model: nn.Module, prompt: Tensor, tokens: int) -> tuple[float, float]:
+def generate_rates(
+    model: nn.Module, prompt: Tensor, tokens: int, **settings: Any
+) -> tuple[float, float]:
     clock = _Clock()
     model.generate(
         prompt,
         attention_mask=torch.ones_like(prompt),
-        do_sample=False,
         max_new_tokens=tokens + 1,  # the first comes from the prompt's pass
         streamer=clock,
+        **{"do_sample": False} | settings,
     )
     start, first, *later = clock.times
     if len(later) != tokens:
         raise SystemExit(f"generate stopped after {len(later)} of {tokens} tokens")
-    return prompt.numel() / (first - start), tokens / (later[-1] - first)
+    return prompt.numel() / (first - start), len(prompt) * tokens / (later[-1] - first)
 
 
 def weight_bytes(model: nn.Module) -> int:
@@ -107,18 +115,26 @@ def enter(name: str, options: argparse.Namespace, folder: Path) -> dict[str, Con
     stock.generation_config.eos_token_id = None  # so that every turn is as long
     prompt = torch.randint(stock.config.vocab_size, (1, options.prompt))
 
-    def generating(model: nn.Module) -> Contender:
-        generate_rates(model, prompt, 2)  # the first call packs weights and touches pages
-        turn = partial(generate_rates, model, prompt, options.tokens)
-        return Contender(turn, weight_bytes(model))
+    def generating(
+        model: nn.Module, rival: str | None, rows: int = 1, **settings: Any
+    ) -> Contender:
+        prompts = prompt.expand(rows, -1)
+        generate_rates(model, prompts[:, :8], 3)  # the first call traces, packs and touches pages
+        turn = partial(generate_rates, model, prompts, options.tokens, **settings)
+        return Contender(turn, weight_bytes(model), rival, rows)
 
-    contenders = {STOCK: generating(stock)}
+    contenders = {} if options.no_stock else {STOCK: generating(stock, None)}
     for bits in options.bits:
         label = "fp32" if bits == 32 else f"int{bits}"
         print(f"{name}: starting {label}", file=sys.stderr)
         config = None if bits == 32 else WeightOnly(bits=bits, group_size=32)
         ours = intel_ext.llm.optimize(stock, quantization_config=config)
-        contenders[f"intel_ext {label}"] = generating(ours)
+        own = f"intel_ext {label}"
+        contenders[own] = generating(ours, f"llama.cpp {label}" if config else STOCK)
+        if options.sampling:
+            contenders[f"{own}, sampling"] = generating(ours, own, **SAMPLING)
+        if options.batch:
+            contenders[f"{own}, batch {BATCH}"] = generating(ours, own, BATCH)
         if config and options.program:
             file = folder / f"{label}.gguf"
             llama_bench.write_stand_in(stock, bits, file)
@@ -128,7 +144,9 @@ def enter(name: str, options: argparse.Namespace, folder: Path) -> dict[str, Con
     return contenders
 
 
-def race(name: str, options: argparse.Namespace) -> dict[str, Contender]:
+def race(name: str, options: argparse.Namespace) -> tuple[dict[str, Contender], float]:
+    """With the bytes a second that memory gave meanwhile."""
+    ceiling, bandwidths = Ceiling(), []
     with tempfile.TemporaryDirectory() as folder:
         contenders = enter(name, options, Path(folder))
         for number in range(options.rounds):
@@ -138,31 +156,31 @@ def race(name: str, options: argparse.Namespace) -> dict[str, Contender]:
                 prompt_rate, decoding_rate = contender.turn()
                 contender.prompt_rates.append(prompt_rate)
                 contender.decoding_rates.append(decoding_rate)
-    return contenders
+            time.sleep(PAUSE_SECONDS)
+            bandwidths.append(ceiling.bandwidth(options.threads))
+    return contenders, statistics.median(bandwidths)
 
 
-def _ratio(contender: Contender, other: Contender) -> str:
-    low, middle, high = ratio_quartiles(contender.decoding_rates, other.decoding_rates)
-    return f"{middle:.2f} ({low:.2f} to {high:.2f})"
-
-
-def show(name: str, contenders: dict[str, Contender]) -> None:
-    print(
-        f"\n| {name} | tokens/s | times stock (quartiles) | times llama.cpp (quartiles) "
-        "| prompt tokens/s | weights, MB (share of fp32) |\n|---|---|---|---|---|---|"
+def show(name: str, contenders: dict[str, Contender], bandwidth: float) -> None:
+    titles = (
+        f"{name}, tokens/s, share of {bandwidth / 1e9:.0f} GB/s, times stock, prompt tokens/s, "
     )
-    stock = contenders[STOCK]
-    for label, contender in contenders.items():
-        peer = contenders.get(label.replace("intel_ext", "llama.cpp"), contender)
-        share = contender.weight_bytes / stock.weight_bytes
-        print(
-            f"| {label} | {statistics.median(contender.decoding_rates):.1f} "
-            f"| {_ratio(contender, stock)} "
-            f"| {'' if peer is contender else _ratio(contender, peer)} "
-            f"| {statistics.median(contender.prompt_rates):.0f} "
-            f"| {contender.weight_bytes / 2**20:.0f} ({share:.1%}) |",
-            flush=True,
-        )
+    titles += "rival, times its rate, times its prompt's rate, weights in MB"
+    print("\n|", " | ".join(titles.split(", ")), "|\n" + "|---" * 9 + "|")
+    for label, own in contenders.items():
+
+        def times(other: str | None, rates: str, own: Contender = own) -> str:
+            if other not in contenders:
+                return ""
+            quartiles = ratio_quartiles(getattr(own, rates), getattr(contenders[other], rates))
+            return "{1:.2f} ({0:.2f} to {2:.2f})".format(*quartiles)
+
+        rate = statistics.median(own.decoding_rates)
+        cells = [label, f"{rate:.1f}", f"{rate / own.rows * own.weight_bytes / bandwidth:.0%}"]
+        cells += [times(STOCK, "decoding_rates"), f"{statistics.median(own.prompt_rates):.0f}"]
+        cells += [own.rival or "", times(own.rival, "decoding_rates")]
+        cells += [times(own.rival, "prompt_rates"), f"{own.weight_bytes / 2**20:.0f}"]
+        print("|", " | ".join(cells), "|", flush=True)
 
 
 def describe(program: Path | None) -> str:
@@ -183,8 +201,11 @@ def main() -> None:
     parser.add_argument("--bits", nargs="+", type=int, choices=[32, 8, 4], default=[32, 8, 4])
     parser.add_argument("--prompt", type=int, default=64, help="its length in tokens")
     parser.add_argument("--tokens", type=int, default=32, help="to decode in each turn")
+    parser.add_argument("--sampling", action="store_true", help="also with top-p and a penalty")
+    parser.add_argument("--batch", action="store_true", help=f"also {BATCH} prompts at once")
+    parser.add_argument("--no-stock", action="store_true", help="leave stock out, which is slow")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--rounds", type=int, default=3, help="turns for each; at least 2")
+    parser.add_argument("--rounds", type=int, default=9, help="turns for each; at least 2")
     parser.add_argument("--llama-bin", help="the folder of llama-bench (default: search PATH)")
     options = parser.parse_args()
     if options.rounds < 2 or min(options.prompt, options.tokens) < 1:
@@ -199,7 +220,7 @@ def main() -> None:
     print(f"{options.tokens} tokens after a prompt of {options.prompt}.")
     print(describe(options.program))
     for name in options.models:
-        show(name, race(name, options))
+        show(name, *race(name, options))
 
 
 if __name__ == "__main__":

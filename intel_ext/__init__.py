@@ -22,6 +22,10 @@ from . import (
 from ._version import __version__
 from .amp import autocast
 from .compat.bert import fast_bert
+from .compat.scripts import OnDevice, set_logging_level, version
+from .compat.scripts import (
+    set_optimized_model_for_generation as _set_optimized_model_for_generation,
+)
 from .compat.settings import (
     FP32MathMode,
     disable_auto_channels_last,
@@ -37,6 +41,7 @@ from .optimize import optimize, restore
 from .optimize.scopes import enable_overrides, overrides
 from .optimize.torchscript import enable_onednn_fusion
 from .quantization.conversion import quantize
+from .tuning import tune
 
 optimize_transformers = llm.optimize
 
@@ -63,6 +68,7 @@ __all__ = [
     "quantization",
     "quantize",
     "restore",
+    "tune",
 ]
 # IPEX's spellings: see docs/migrating.md.
 __all__ += [
@@ -70,11 +76,15 @@ __all__ += [
     "VERBOSE_ON",
     "VERBOSE_ON_CREATION",
     "FP32MathMode",
+    "OnDevice",
+    "_set_optimized_model_for_generation",
     "disable_auto_channels_last",
     "enable_auto_channels_last",
     "fast_bert",
     "get_fp32_math_mode",
     "optimize_transformers",
     "set_fp32_math_mode",
+    "set_logging_level",
     "verbose",
+    "version",
 ]

@@ -31,6 +31,10 @@ thread_local Scratch thread_scratch;
 // Ordinary layers need a few L2 caches' worth. More than this is freed when its kernel ends.
 constexpr int64_t kScratchKept = 16 << 20;
 
+void trim(Scratch& s) {
+  if (s.bytes > kScratchKept) s = {};
+}
+
 // Waking a thread and joining it costs about 1.5 us, or 5,000 cycles.
 constexpr double kCyclesPerWorker = 10'000;
 
@@ -123,6 +127,7 @@ void run_tasks(const Threads& threads, int workers, int64_t count,
     shares[i].next.store(count * i / workers, std::memory_order_relaxed);
     shares[i].end = count * (i + 1) / workers;
   }
+  const Scratch* const callers = &thread_scratch;  // which all workers may be using
   auto job = [&](int worker) {
     const auto is_taken = [](const Tasks::Share& s) {
       return s.next.load(std::memory_order_relaxed) >= s.end;
@@ -130,13 +135,18 @@ void run_tasks(const Threads& threads, int workers, int64_t count,
     if (is_taken(shares[worker]) && std::ranges::all_of(shares, is_taken)) return;
     Tasks tasks(shares.data(), workers, worker);
     work(context, tasks);
-    if (thread_scratch.bytes > kScratchKept) thread_scratch = {};
+    if (&thread_scratch != callers) trim(thread_scratch);
   };
-  if (workers == 1) return job(0);
-  if (simulation().cores) return simulate(shares, work, context);
-  threads.run(
-      workers, [](void* erased, int worker) { (*static_cast<decltype(job)*>(erased))(worker); },
-      &job);
+  if (workers == 1) {
+    job(0);
+  } else if (simulation().cores) {
+    simulate(shares, work, context);
+  } else {
+    threads.run(
+        workers, [](void* erased, int worker) { (*static_cast<decltype(job)*>(erased))(worker); },
+        &job);
+  }
+  trim(thread_scratch);
 }
 
 }  // namespace intel_ext::cpu

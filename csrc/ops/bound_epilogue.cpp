@@ -11,6 +11,12 @@ namespace intel_ext::ops {
 cpu::Epilogue Tail::folded(int64_t place) const {
   const cpu::Kernels& k = kernels();
   thread_local std::vector<float> places[cpu::kMostInStage];
+  // Filling these anew would take longer than a small model's layer, for a vocabulary's outputs.
+  thread_local std::vector<float> ones[cpu::kMostInStage], zeros[cpu::kMostInStage];
+  const auto constants = [](std::vector<float>& kept, size_t count, float value) {
+    kept.resize(std::max(kept.size(), count), value);
+    return kept.data();
+  };
   std::vector<float>& floats = places[place];
   const int64_t padded = channels + cpu::kChannelPadding;
   floats.resize(std::max<size_t>(floats.size(), padded * (mean.data ? 7 : 3)));
@@ -28,8 +34,16 @@ cpu::Epilogue Tail::folded(int64_t place) const {
   e.scale = array(0);
   e.shift = array(1);
   e.slope = array(2);
-  std::fill(array(0) + (mean.data ? channels : 0), array(1), 1.f);
-  std::fill(array(1) + (bias.data ? channels : 0), array(2), 0.f);
+  if (mean.data) {
+    std::fill(array(0) + channels, array(1), 1.f);
+  } else {
+    e.scale = constants(ones[place], padded, 1);
+  }
+  if (mean.data || bias.data) {
+    std::fill(array(1) + (bias.data ? channels : 0), array(2), 0.f);
+  } else {
+    e.shift = constants(zeros[place], padded, 0);
+  }
   if (bias.data) copy(bias, 1, channels);
   if (mean.data) {
     k.fold_norm({as_floats(mean, 3), as_floats(variance, 4), as_floats(norm_weight, 5),

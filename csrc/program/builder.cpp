@@ -25,7 +25,7 @@ std::vector<std::optional<IValue>> Builder::literals(const Registers& operands) 
 
 std::optional<Registers> Builder::add(Op op, Registers operands, size_t results) {
   if (op.kind == Kind::write && is_outside_.at(operands.at(0))) return {};
-  Node node = {std::move(op), std::move(operands), {}};
+  Node node = {std::move(op), std::move(operands), {}, 0, label_};
   const bool is_outside =
       std::ranges::any_of(shared_operands(node), [&](Register r) { return is_outside_.at(r); });
   while (node.results.size() < results) node.results.push_back(new_register(is_outside));

@@ -14,6 +14,8 @@ class INTEL_EXT_API Builder {
   // The node's results. Nothing if it would write to a tensor that the program did not make.
   std::optional<Registers> add(Op op, Registers operands, size_t results);
 
+  void set_label(int64_t label) { label_ = label; }  // for the nodes from now on
+
   // Going back forgets the nodes, inputs and literals since.
   using Mark = std::array<size_t, 3>;
   Mark mark() const { return {graph_.nodes.size(), graph_.inputs.size(), is_outside_.size()}; }
@@ -30,6 +32,7 @@ class INTEL_EXT_API Builder {
   Register new_register(bool is_outside, std::optional<IValue> literal = {});
 
   Graph graph_;
+  int64_t label_ = -1;
   std::vector<bool> is_outside_;  // of each register: it may share the caller's memory
 };
 

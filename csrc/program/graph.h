@@ -36,6 +36,7 @@ struct Node {
   Registers results;
   // A rewrite's node stands ahead of those that it replaces, which run if it declines.
   int32_t replaces = 0;
+  int64_t label = -1;  // by which the host knows what it was made from
 };
 
 struct Graph {

@@ -170,6 +170,9 @@ class Program::Call {
     const size_t i = place_;
     Outcome outcome = Outcome::given_up;
     try {
+      std::optional<at::RecordFunction> event;
+      if (is_observed_ && shows_labels() && graph_.nodes[i].op.kind <= Kind::view)
+        event.emplace(at::RecordScope::FUNCTION).before(labels_of(i));
       outcome = repeat(i) ? Outcome::done : bind(i);
     } catch (const std::exception&) {  // the host will meet it again
     }
@@ -180,6 +183,14 @@ class Program::Call {
     }
     if (graph_.nodes[i].op.kind < Kind::view)
       are_signals_due_ = Clock::now() - served_ > kBetweenSignals;
+  }
+
+  std::string labels_of(size_t i) const {
+    std::string text = graph_.nodes[i].op.kind == Kind::view ? "@view" : "@";
+    for (const Node& node : std::span(&graph_.nodes[i], 1 + graph_.nodes[i].replaces)) {
+      if (node.label >= 0) text += " " + std::to_string(node.label);
+    }
+    return text;
   }
 
   bool is_small(const Registers& registers) const {
@@ -342,6 +353,11 @@ class Program::Call {
 Counts& counts() {
   static Counts all;
   return all;
+}
+
+bool& shows_labels() {
+  thread_local bool shows = false;
+  return shows;
 }
 
 Program::Program(Graph graph, bool in_script, std::unique_ptr<Program> shortcut,

@@ -28,6 +28,10 @@ struct Counts {
 };
 INTEL_EXT_API Counts& counts();
 
+// If set, a profile of this thread has an event around each node that does work: "@" or "@view",
+// and then the labels of the nodes that it stands for.
+INTEL_EXT_API bool& shows_labels();
+
 class INTEL_EXT_API Program {
  public:
   // `shortcut` has the same inputs and outputs, and is tried first. `dispatched` takes the calls

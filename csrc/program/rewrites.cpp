@@ -46,13 +46,14 @@ bool rms_norm(Match& match) {
                      is_plain_sum(e, sum) ? m.take((*sum)[0], {"aten::mean.dim"}) : nullptr;
                  const Registers* square =
                      mean ? m.take((*mean)[0], {"aten::pow.Tensor_Scalar"}) : nullptr;
-                 if (!square || (*square)[0] != wide || e.number((*square)[1]) != 2.0 ||
-                     !e.number((*sum)[1]) || !is_last_axis(e, (*mean)[1]) ||
-                     !e.literal((*mean)[2]) || !e.literal((*mean)[2])->toBool() ||
-                     !e.is_none((*mean)[3])) {
+                 if (!square || e.number((*square)[1]) != 2.0 || !e.number((*sum)[1]) ||
+                     !is_last_axis(e, (*mean)[1]) || !e.literal((*mean)[2]) ||
+                     !e.literal((*mean)[2])->toBool() || !e.is_none((*mean)[3])) {
                    return false;
                  }
-                 const Registers* widen = m.take(wide, {"aten::to.dtype"});
+                 // T5 widens only what it squares, and the product promotes the rest.
+                 const Registers* widen = m.take((*square)[0], {"aten::to.dtype"});
+                 if ((*square)[0] != wide && (!widen || (*widen)[0] != wide)) return false;
                  if (widen &&
                      !(e.is_int((*widen)[1], {int64_t(at::kFloat)}) && e.is_none((*widen)[4])))
                    return false;

@@ -15,6 +15,9 @@ inline bool is_plain_tensor(PyObject* object) {
   return tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized();
 }
 
+void bind_arguments(py::module_& module);
+void bind_sampling(py::module_& module);
+void bind_huge_pages(py::module_& module);
 void bind_fused_call(py::module_& module);
 void bind_guards(py::module_& module);
 void bind_program(py::module_& module);

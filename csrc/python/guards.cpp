@@ -1,36 +1,13 @@
 // The checks made on every call of a captured block. intel_ext/capture/guards.py writes them.
 
-#include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/SavedTensorHooks.h>
-#include <ATen/autocast_mode.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
-#include "python/bindings.h"
 #include "python/dict_versions.h"
+#include "python/markers.h"
 
 namespace intel_ext::python {
 namespace {
-
-// Expectations other than "this very object". They live as long as the process.
-struct Markers {
-  PyObject* absent;
-  PyObject* tensor;
-  PyObject* empty;
-  PyObject* not_empty;
-  PyObject* number;
-  PyObject* pair;
-  PyObject* handed_on;  // a dict whose keys are the classes of object that a trace can hand on
-  PyTypeObject* kind_class = nullptr;
-} markers;
-
-// A plain tensor's dtype, device, rank and class, as one number.
-int64_t tensor_kind(PyObject* object) {
-  const at::Tensor& t = THPVariable_Unpack(object);
-  const bool is_parameter = reinterpret_cast<PyObject*>(Py_TYPE(object)) == ParameterClass;
-  return int64_t{t.dim()} << 32 | int64_t{uint8_t(t.device().index())} << 24 |
-         static_cast<int64_t>(t.device().type()) << 16 |
-         static_cast<int64_t>(t.scalar_type()) << 1 | is_parameter;
-}
 
 // The expectation of a plain tensor of this kind.
 struct TensorKind {
@@ -177,57 +154,6 @@ bool ops_are_intercepted() {
          c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::PreDispatch);
 }
 
-// What a trace may assume of an argument, or null if it cannot be traced.
-PyObject* kind_of(PyObject* value) {
-  if (is_plain_tensor(value)) return markers.tensor;
-  if (value == Py_None || PyBool_Check(value) || PyUnicode_CheckExact(value)) return value;
-  if (PyLong_CheckExact(value) || PyFloat_CheckExact(value)) return markers.number;
-  if (PyTuple_CheckExact(value) && PyTuple_GET_SIZE(value) == 2 &&
-      is_plain_tensor(PyTuple_GET_ITEM(value, 0)) && is_plain_tensor(PyTuple_GET_ITEM(value, 1))) {
-    return markers.pair;
-  }
-  PyObject* type = reinterpret_cast<PyObject*>(Py_TYPE(value));
-  return PyDict_GetItem(markers.handed_on, type) ? type : nullptr;
-}
-
-// The kinds of the positional arguments, then a (name, kind) pair for each keyword.
-py::object signature(const py::tuple& args, const py::dict& keywords) {
-  py::tuple kinds(args.size() + keywords.size());
-  size_t i = 0;
-  for (const py::handle value : args) {
-    PyObject* kind = kind_of(value.ptr());
-    if (kind == nullptr) return py::none();
-    kinds[i++] = py::handle(kind);
-  }
-  for (const auto [name, value] : keywords) {
-    PyObject* kind = kind_of(value.ptr());
-    if (kind == nullptr) return py::none();
-    kinds[i++] = py::make_tuple(name, py::handle(kind));
-  }
-  return kinds;
-}
-
-// All that the kinds of a block's values follow from, besides the model. The values have a
-// signature.
-py::bytes kinds_of(const py::tuple& values) {
-  c10::SmallVector<int64_t, 16> kinds = {
-      static_cast<int64_t>(c10::get_default_dtype_as_scalartype()),
-      at::impl::PythonTorchFunctionTLS::stack_len()};
-  for (const c10::DeviceType type : {at::kCPU, at::kCUDA, at::kXPU, at::kMPS}) {
-    const bool is_on = at::autocast::is_autocast_enabled(type);
-    kinds.push_back(is_on ? static_cast<int64_t>(at::autocast::get_autocast_dtype(type)) : -1);
-  }
-  for (const py::handle value : values) {
-    PyObject* object = value.ptr();
-    if (PyTuple_CheckExact(object)) {
-      for (int i : {0, 1}) kinds.push_back(tensor_kind(PyTuple_GET_ITEM(object, i)));
-    } else {
-      kinds.push_back(is_plain_tensor(object) ? tensor_kind(object) : PyFloat_CheckExact(object));
-    }
-  }
-  return {reinterpret_cast<const char*>(kinds.data()), kinds.size_in_bytes()};
-}
-
 }  // namespace
 
 void bind_guards(py::module_& module) {
@@ -236,22 +162,19 @@ void bind_guards(py::module_& module) {
     module.attr(name) = value;
     return value.release().ptr();
   };
-  markers = {marker("ABSENT"), marker("TENSOR"), marker("EMPTY"),           marker("NOT_EMPTY"),
-             marker("NUMBER"), marker("PAIR"),   py::dict().release().ptr()};
-  module.attr("HANDED_ON") = py::handle(markers.handed_on);
+  markers = {marker("ABSENT"), marker("TENSOR"), marker("EMPTY"), marker("NOT_EMPTY"),
+             marker("NUMBER"), marker("PAIR"),   marker("OPENED")};
   auto kind_class =
       py::class_<TensorKind>(module, "TensorKind").def(py::init([](py::handle tensor) {
         TORCH_CHECK_TYPE(is_plain_tensor(tensor.ptr()), "expected a plain tensor");
         return TensorKind{tensor_kind(tensor.ptr())};
       }));
   markers.kind_class = reinterpret_cast<PyTypeObject*>(kind_class.ptr());
-  module.def("kinds_of", kinds_of);
   py::class_<Seen>(module, "Seen").def(py::init<>());
   module.def("guards_hold", guards_hold);
   module.def("ops_are_intercepted", ops_are_intercepted);
   module.def("saved_tensors_are_hooked",
              [] { return !at::SavedTensorDefaultHooks::get_tls_state().stack.empty(); });
-  module.def("signature", signature);
   module.def("is_plain_tensor", [](py::handle value) { return is_plain_tensor(value.ptr()); });
 }
 

@@ -41,6 +41,9 @@ PYBIND11_MODULE(_C, module) {
   bind_program(module);
   bind_fused_call(module);
   bind_guards(module);
+  bind_arguments(module);
+  bind_sampling(module);
+  bind_huge_pages(module);
   bind_jit(module);
   bind_layout_questions(module);
   bind_tokens(module);

@@ -2,6 +2,7 @@
 
 #include "program/builder.h"
 
+#include <ATen/PythonTorchFunctionTLS.h>
 #include <torch/csrc/Device.h>
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/Exceptions.h>
@@ -142,6 +143,7 @@ void bind_program(py::module_& module) {
   });
   module.def("pack_indexes_op", [] { return program::pack_list(c10::OptionalType::ofTensor()); });
   module.def("numbered_dtype", [](int number) { return static_cast<at::ScalarType>(number); });
+  module.def("show_labels", [](bool shows) { program::shows_labels() = shows; });
   module.def("program_counts", [] {
     const program::Counts& c = program::counts();
     return std::tuple(c.calls.load(), c.failed.load(), c.bound.load(), c.repeated.load(),
@@ -158,6 +160,7 @@ void bind_program(py::module_& module) {
              return program::describe(name, b.literals(operands));
            })
       .def("add", &Builder::add)
+      .def("set_label", &Builder::set_label)
       .def("mark", &Builder::mark)
       .def("go_back", &Builder::go_back)
       .def("work", &Builder::work)

@@ -33,9 +33,6 @@ void move_into_own_memory(const at::Tensor& tensor) {
   storage.set_data_ptr(std::move(own));
 }
 
-// Whether another tensor has its storage. Python's object for the storage counts too.
-bool has_aliases(const at::Tensor& tensor) { return tensor.storage().use_count() > 1; }
-
 // While one is open, it calls `before_write(index)` ahead of the first op on this thread that
 // declares a write to the storage of `tensors[index]`.
 class WriteWatch {
@@ -91,7 +88,6 @@ void bind_storages(py::module_& module) {
   // Unlike `data_ptr`, it does not count as a write.
   module.def("address_of",
              [](const at::Tensor& t) { return reinterpret_cast<uintptr_t>(t.const_data_ptr()); });
-  module.def("has_aliases", has_aliases);
   py::class_<WriteWatch>(module, "WriteWatch")
       .def(py::init<const std::vector<at::Tensor>&, py::object>())
       .def("close", &WriteWatch::close);

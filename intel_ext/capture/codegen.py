@@ -69,8 +69,11 @@ class _Writer:
         return f"{self.refer(node.meta.get('callee', node.target))}({', '.join(args)})"
 
 
-def to_function(steps: list[Node | Run], name: str) -> tuple[Callable[..., Any], dict[int, Frames]]:
-    """A function of the root's `__dict__` and the placeholders, and where each line is from."""
+def to_function(
+    steps: list[Node | Run], name: str
+) -> tuple[Callable[..., Any], dict[int, Frames], int]:
+    """A function of the root's `__dict__` and the placeholders, where each line is from, and the
+    line of the first group."""
     nodes = [node for step in steps for node in (step.nodes if isinstance(step, Run) else [step])]
     writer = _Writer()
     writer.names = {node: f"v{index}" for index, node in enumerate(nodes)}
@@ -78,7 +81,7 @@ def to_function(steps: list[Node | Run], name: str) -> tuple[Callable[..., Any],
 
     parameters = [writer.names[node] for node in nodes if node.op == "placeholder"]
     lines = [f"def block(state, {', '.join(parameters)}):"]
-    frames = {}
+    frames, group_lines = {}, []
 
     # Activations are freed as early as stock would free them, or earlier.
     def free(done: list[Node], indent: str) -> None:
@@ -88,6 +91,8 @@ def to_function(steps: list[Node | Run], name: str) -> tuple[Callable[..., Any],
     def write(node: Node, indent: str = "") -> None:
         lines.append(f"{indent}{writer.names[node]} = {writer.expression(node)}")
         frames[len(lines)] = node.meta.get("frames", ())
+        if "group" in node.meta:
+            group_lines.append(len(lines))
         free([v for v in (node, *node.all_input_nodes) if last_reader[v] is node], indent)
 
     for step in steps:
@@ -106,4 +111,4 @@ def to_function(steps: list[Node | Run], name: str) -> tuple[Callable[..., Any],
             lines.append(f"return {writer.argument(step.args[0])}")
         elif step.op != "placeholder" and (step.op != "get_attr" or step.users):
             write(step)
-    return writer.define(lines, name), frames
+    return writer.define(lines, name), frames, min(group_lines, default=0)

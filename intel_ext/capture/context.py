@@ -20,6 +20,10 @@ Observer = Callable[[nn.Module, Plan | None], Callable[..., Any] | None]
 _observers: dict[int, Observer] = {}  # by thread
 
 
+# An observed block's call is an event of this name in a profile, with the module's id after it.
+BLOCK_EVENT = "#"
+
+
 def run_as_stock(module: nn.Module, plan: Plan | None) -> None:
     """The observer that turns everything off."""
 

@@ -5,21 +5,30 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from .. import _C
 from ..fusion import Group, Options, rewrite
-from ..fusion.vocabulary import check, is_bookkeeping
+from ..fusion.vocabulary import CheckFailed, check, is_bookkeeping
 from ..program import Run, cut_into_runs
 from .codegen import to_function
 from .guards import Compiled, compile_guards, is_about_tree
 from .libraries import loaded_interfaces
-from .tracebacks import Frames, add_traced_frames
-from .tracer import Call, is_input, trace
+from .tracebacks import Frames, Line, add_traced_frames, users_line
+from .tracer import Call, trace
+from .tracer.arguments import inputs_among
+
+
+class Site(NamedTuple):
+    """What a node was traced from."""
+
+    module: "weakref.ref[nn.Module] | None"
+    line: Line | None
+    group: Group | None
 
 
 @dataclass(eq=False)
@@ -29,7 +38,7 @@ class Plan:
     kinds: bytes | None = None  # of the inputs, if it relies on them
     grad_mode: bool | None = None  # likewise
     has_checks: bool = False
-    checks_late: bool = False  # after a group, whose work a failure would waste
+    first_work: int = 0  # the line of `function` that runs its first group
     is_assumed: bool = False  # made without inputs, and fit only to be looked at
     is_kept: bool = False
     frames: dict[int, Frames] = field(default_factory=dict)  # by the line of `function`
@@ -37,6 +46,9 @@ class Plan:
     function: Callable[..., Any] | None = None  # None if the block runs as stock
     programs: list[Callable[..., Any]] = field(default_factory=list)  # which `function` tries
     refusal: str | None = None  # why it was not traced
+    refused_at: Line | None = None
+    sites: dict[int, Site] = field(default_factory=dict)  # by the label of each node
+    splits: list[tuple[str, Site]] = field(default_factory=list)  # the calls between programs
     inputs: tuple[int, ...] | None = None  # which arguments `function` takes, unless it is all
     groups: list[Group] = field(default_factory=list)
     called: list[nn.Module] = field(default_factory=list)  # children that were not inlined
@@ -46,6 +58,11 @@ class Plan:
     def add_traced_frames(self, error: Exception) -> None:
         if self.function is not None:
             add_traced_frames(error, self.function.__code__, self.frames)
+
+    def wasted_work(self, failure: CheckFailed) -> bool:
+        """`failure` has been caught by the caller of `function`."""
+        inner = failure.__traceback__ and failure.__traceback__.tb_next
+        return inner is not None and inner.tb_lineno > self.first_work
 
     def with_wrapped_groups(self, wrap: Callable[[Group, Any], Any]) -> Callable[..., Any]:
         """A copy of `function` that calls `wrap(group, run)` in place of each group's `run`.
@@ -74,17 +91,40 @@ def _unseen_by_jit_trace() -> Iterator[None]:
         torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
+def _site(node: Node) -> Site:
+    group = node.meta.get("group")
+    module = group.modules[0] if group else node.meta.get("module")
+    return Site(module, users_line(node.meta.get("frames", ())), group)
+
+
+def _splits(node: Node) -> bool:
+    return (
+        node.op in ("call_function", "call_method")
+        and "group" not in node.meta
+        and not is_bookkeeping(node)
+    )
+
+
+def _programs_follow(steps: list[Node | Run]) -> list[bool]:
+    last = max((i for i, step in enumerate(steps) if isinstance(step, Run)), default=0)
+    return [i < last for i in range(len(steps))]
+
+
 @_unseen_by_jit_trace()
 def plan_graph(graph: Graph, name: str, options: Options) -> Plan:
     """Uses `graph` up. The plan has no guards yet."""
     plan = Plan((), groups=rewrite(graph, options))
     if plan.groups:
         steps = cut_into_runs(graph, options.skip_padding)
-        plan.function, plan.frames = to_function(steps, name)
+        plan.function, plan.frames, plan.first_work = to_function(steps, name)
         plan.programs = [step.program for step in steps if isinstance(step, Run)]
-        checks = [node for node in graph.nodes if node.target is check]
-        plan.has_checks = bool(checks)
-        plan.checks_late = any(n < checks[-1] for n in graph.nodes if checks and "group" in n.meta)
+        plan.sites = {node.meta["label"]: _site(node) for node in graph.nodes}
+        plan.splits = [
+            (getattr(step.target, "__name__", str(step.target)), _site(step))
+            for step, later in zip(steps, _programs_follow(steps), strict=True)
+            if isinstance(step, Node) and later and _splits(step)
+        ]
+        plan.has_checks = any(node.target is check for node in graph.nodes)
     for node in graph.nodes:
         if "callee" in node.meta:
             plan.called.append(node.meta["callee"])
@@ -106,7 +146,7 @@ def make_plan(
         call = replace(call, interfaces=loaded_interfaces())
     traced = trace(module, call, options, has_own_settings)
     plan = (
-        Plan((), refusal=traced.refusal)
+        Plan((), refusal=traced.refusal, refused_at=traced.refused_at)
         if traced.graph is None
         else plan_graph(traced.graph, type(module).__name__, options)
     )
@@ -115,8 +155,7 @@ def make_plan(
     plan.tree = compile_guards(filter(is_about_tree, traced.guards), module)
     if traced.reads_kinds and call.values is not None:
         plan.kinds = _C.kinds_of(call.values)
-    kinds = [kind[1] if isinstance(kind, tuple) else kind for kind in call.signature]
-    inputs = tuple(i for i, kind in enumerate(kinds) if is_input(kind))
-    if len(inputs) < len(kinds):
+    count = len(call.values or ())
+    if len(inputs := inputs_among(call.signature, count)) < count:
         plan.inputs = inputs
     return plan

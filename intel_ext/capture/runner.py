@@ -20,10 +20,12 @@ from ..fusion import Options
 from ..fusion.vocabulary import CheckFailed
 from ..ops.low_precision import LowPrecision
 from ..ops.lowering import LowerLayers
-from .context import Observer, needs_stock_ops, observer_here, run_as_stock
+from .context import BLOCK_EVENT, Observer, needs_stock_ops, observer_here, run_as_stock
+from .libraries import loaded_interfaces
 from .plan import Plan, make_plan
 from .recomputation import as_in_forward_pass
 from .tracer import Call
+from .tracer.calls import is_our_hook
 from .variants import Key, Variants
 from .whole_graph import compile_call
 
@@ -46,6 +48,7 @@ class Runner:
         self._policy = options.policy()
         self._precision = LowPrecision(options.dtype)
         self._families = options.override_families()
+        self._opened = loaded_interfaces().opened
         self._compiled: Callable[..., Any] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -78,11 +81,16 @@ class Runner:
         # unpacking.
         (was_live,) = map(_C.set_overrides, (families,))
         try:
+            run = self._run_as_event if observer else self._run
             if self.options.dtype is not None:
-                return self._precision.call(self._run, module, args, kwargs, stock, observer)
-            return self._run(module, args, kwargs, stock, observer)
+                return self._precision.call(run, module, args, kwargs, stock, observer)
+            return run(module, args, kwargs, stock, observer)
         finally:
             _C.set_overrides(was_live)
+
+    def _run_as_event(self, module: nn.Module, *call: Any) -> Any:
+        with torch._C._profiler._RecordFunctionFast(f"{BLOCK_EVENT}{id(module)}"):
+            return self._run(module, *call)
 
     def _run(
         self, module: nn.Module, args: Any, kwargs: Any, stock: bool, observer: Observer | None
@@ -92,10 +100,13 @@ class Runner:
         tracing = torch._C._is_tracing()
         if self.options.graph_mode and not (stock or tracing or observer):
             return self._run_whole_graph(module, args, kwargs)
-        signature = _C.signature(args, kwargs)
+        if module._forward_pre_hooks:
+            for hook in filter(is_our_hook, tuple(module._forward_pre_hooks.values())):
+                hook(module, args, kwargs)
+        signature, values = _C.take_apart(args, kwargs, () if tracing else self._opened)
         key: Any = signature, module.training, tracing
-        values = (*args, *kwargs.values()) if kwargs else args
         failed: tuple[Plan, ...] = ()
+        wasted_work = False
         while True:
             if _C.saved_tensors_are_hooked():
                 choose = partial(self._choose, module, key, values, failed, stock)
@@ -110,14 +121,15 @@ class Runner:
             try:
                 result = function(module.__dict__, *inputs)
                 break
-            except CheckFailed:  # nothing has had an effect yet, so the call can start again
+            except CheckFailed as failure:  # nothing has had an effect, so the call starts again
                 failed += (plan,)
+                wasted_work |= plan.wasted_work(failure)
             except Exception as error:
                 plan.add_traced_frames(error)
                 raise
         if plan is not None and (failed or not plan.is_kept):
             # Not before: a plan that was made from bad input may have declined for that.
-            self.variants.keep(key, plan, values if failed else None)
+            self.variants.keep(key, plan, values if failed else None, wasted_work)
         return result
 
     def _choose(

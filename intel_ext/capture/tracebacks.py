@@ -1,10 +1,25 @@
 """Shows, in the traceback of an error in a plan, the code that the failing node was traced from."""
 
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from types import CodeType, FrameType, TracebackType
 
+import torch
+
 Frames = Sequence[tuple[CodeType, int]]  # with their lines, outermost first
+Line = tuple[str, int]  # a file's name, and a line of it
+
+_NOT_THE_USERS = tuple(
+    os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__))
+)
+
+
+def users_line(frames: Frames) -> Line | None:
+    """The innermost that is neither in torch nor in this package, or else the innermost."""
+    lines = [(code.co_filename, line) for code, line in frames]
+    theirs = [line for line in lines if not line[0].startswith(_NOT_THE_USERS)]
+    return (theirs or lines)[-1] if lines else None
 
 
 def _own_frame() -> FrameType:

@@ -26,26 +26,15 @@ _MOST_SURPRISES = 6
 Key = tuple[tuple[Any, ...], bool, bool | None]
 
 
-def _shapes(values: Sequence[Any]) -> tuple[Any, ...]:
-    def shape(value: Any) -> Any:
-        if type(value) is tuple:
-            return _shapes(value)
-        if isinstance(value, torch.Tensor):
-            return str(value.shape)  # under `jit.trace` its sizes are tensors
-        return value if type(value) in (int, float) else None
-
-    return tuple(map(shape, values))
-
-
 class Variants:
     """Its tables are replaced rather than changed, since other threads may be reading them."""
 
     def __init__(self) -> None:
         self._plans: dict[Key, tuple[Plan, ...]] = {}  # the likeliest first, and a refusal last
-        self._by_shapes: dict[tuple[Any, ...], Plan] = {}  # where a check has failed
+        self._by_shapes: dict[int, Plan] = {}  # where a check has failed
         self._traces: float = _MOST_TRACES
         self._surprises = 0
-        self._has_waited = False
+        self._first_refusal: str | None = None  # while a second trace is awaited, and then empty
 
     def __iter__(self) -> Iterator[Plan]:
         return (plan for plans in self._plans.values() for plan in plans)
@@ -64,7 +53,11 @@ class Variants:
         if self._traces < _MOST_TRACES:
             self._traces += _TRACES_PER_CALL
         plans = self._plans.get(key, ())
-        if self._by_shapes and values and (known := self._by_shapes.get(_shapes(values))) in plans:
+        if (
+            self._by_shapes
+            and values
+            and (known := self._by_shapes.get(_C.shapes_of(values))) in plans
+        ):
             plans = (known, *plans)
         for plan in plans:
             fits = plan.kinds is None or values is None or plan.kinds == _C.kinds_of(values)
@@ -97,16 +90,26 @@ class Variants:
         self._traces -= 1
         return make(module, Call(key[0], values, bool(key[2]), self._surprises < _MOST_SURPRISES))
 
-    def keep(self, key: Key, plan: Plan, failed_on: tuple[Any, ...] | None = None) -> None:
+    def keep(
+        self,
+        key: Key,
+        plan: Plan,
+        failed_on: tuple[Any, ...] | None = None,
+        wasted_work: bool = False,
+    ) -> None:
         """`failed_on` are the inputs that it took, if another plan's check failed on them."""
-        if STORES_STATE in (plan.refusal or "") and not self._has_waited:
-            self._has_waited = True  # a block may fill a cache on its first call, and on no other
+        if STORES_STATE in (plan.refusal or "") and self._first_refusal is None:
+            self._first_refusal = plan.refusal  # a block may fill a cache on its first call alone
             return
+        if self._first_refusal and plan.refusal not in (None, self._first_refusal):
+            plan.refusal = f"{self._first_refusal}, and then {plan.refusal}"
+        if self._first_refusal:
+            self._first_refusal = ""
         plans = [plan, *(other for other in self._plans.get(key, ()) if other is not plan)]
         plans.sort(key=lambda each: each.refusal is not None)
         if failed_on is not None:
-            shapes = _shapes(failed_on)
-            is_dear = shapes in self._by_shapes and any(each.checks_late for each in plans)
+            shapes = _C.shapes_of(failed_on)
+            is_dear = wasted_work and shapes in self._by_shapes
             self._surprises += is_dear or len(plans) > _MOST_VARIANTS
             self._by_shapes = dict([*self._by_shapes.items()][1 - _MOST_SHAPES :]) | {shapes: plan}
             if self._surprises >= _MOST_SURPRISES:

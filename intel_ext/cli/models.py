@@ -27,6 +27,7 @@ class Loaded:
     source: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    generates: bool = False
 
 
 def with_random_weights(model: nn.Module, source: str, input: torch.Tensor) -> Loaded:
@@ -72,12 +73,17 @@ def _timm(request: Request) -> Loaded | None:
 
 
 def _hugging_face(request: Request) -> Loaded | None:
-    from transformers import AutoModel
+    import transformers
 
-    model = AutoModel.from_pretrained(request.name).eval()
+    # A language model has its head, and anything else goes without.
+    named = transformers.AutoConfig.from_pretrained(request.name).architectures or [""]
+    cls = getattr(transformers, named[0], None)
+    generates = bool(cls and cls.can_generate())
+    maker: Any = cls if generates else transformers.AutoModel
+    model = maker.from_pretrained(request.name, dtype=torch.float32).eval()
     config, batch, main = model.config, request.batch, model.main_input_name
     if main == "input_ids":
-        input = torch.randint(config.vocab_size, (batch, request.tokens))
+        input = torch.randint(config.get_text_config().vocab_size, (batch, request.tokens))
     elif main == "pixel_values":
         side = request.size or getattr(config, "image_size", 224)
         input = torch.randn(batch, getattr(config, "num_channels", 3), side, side)
@@ -90,7 +96,7 @@ def _hugging_face(request: Request) -> Loaded | None:
     kwargs = {main: input.to(model.dtype) if input.is_floating_point() else input}
     if config.is_encoder_decoder and hasattr(config, "vocab_size"):
         kwargs["decoder_input_ids"] = torch.randint(config.vocab_size, (batch, request.tokens))
-    return Loaded(model, "Hugging Face", (), kwargs)
+    return Loaded(model, "Hugging Face", (), kwargs, generates)
 
 
 _SOURCES: dict[str, tuple[str, Callable[[Request], Loaded | None]]] = {

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ..topology import Cpu, Topology, format_ids, one_per_core
 
@@ -23,6 +24,7 @@ class Request:
     within_nodes: bool = False
     nodes: Sequence[int] | None = None
     cores: Sequence[int] | None = None
+    scatters: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,13 @@ def _shares(cpus: list[Cpu], request: Request, budget: int) -> list[list[Cpu]]:
         while request.within_nodes and size > 1 and sum(len(n) // size for n in nodes) < count:
             size -= 1
 
-    local = [share for node in nodes for share in _cut(node, size)]
+    cuts: Any = [_cut(node, size) for node in nodes]
+    local = [
+        s
+        for some in (itertools.zip_longest(*cuts) if request.scatters else cuts)
+        for s in some
+        if s
+    ]
     shares = local if request.within_nodes or request.latency_mode else _cut(cpus, size)
     count = count or max(1, min(len(shares), budget // size))
     if len(shares) < count:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ..quantization.configs import UNCALIBRATED
 from ..topology import format_ids, parse_ids, read_topology
 from .arguments import DTYPES, positive
 from .logs import say
@@ -25,8 +26,19 @@ _ALLOCATOR_FLAGS = {
     "enable-jemalloc": "jemalloc",
     "use-default-allocator": "default",
 }
-# These flags of ipexrun turn off something that we never use.
-_ALWAYS_SO = ("disable-iomp", "disable-numactl", "disable-ipex-graph-mode")
+# These flags of ipexrun turn off something that we never use, or turn on what is always on.
+_ALWAYS_SO = (
+    *("disable-iomp", "disable-numactl", "disable-taskset", "disable-ipex-graph-mode"),
+    *("use-e-cores", "auto-ipex-verbose"),
+)
+# These choose among things that we do not have. Each has whether it takes a value, and the notice.
+_MEANINGLESS = {
+    "omp-runtime": (True, "the script runs on torch's own OpenMP"),
+    "multi-task-manager": (True, "the launcher pins each instance itself"),
+    "benchmark": (False, "jemalloc keeps its own settings"),
+    "ccl-worker-count": (True, "no cores are set aside for oneCCL"),
+    "logical-cores-for-ccl": (False, "no cores are set aside for oneCCL"),
+}
 _FOR_TORCHRUN = ("nnodes", "node_rank", "master_addr", "master_port")
 
 
@@ -35,6 +47,10 @@ def _ids(text: str) -> list[int]:
         return parse_ids(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _instances(text: str) -> list[int] | None:
+    return None if text == "-1" else _ids(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,11 +71,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag("ncores-per-instance", "cores for each", "ncore-per-instance", **count)
     flag("latency-mode", "an instance for each 4 cores")
     flag("throughput-mode", "an instance for each NUMA node")
-    flag("instance-idx", "run only this one of the instances, from 0", type=int, metavar="I")
+    flag("instance-idx", "run only these instances, from 0", type=_instances, metavar="LIST")
     flag("nodes-list", "the NUMA nodes to use, such as 0,2-3", "node-id", **ids)
     flag("cores-list", "the CPUs to use, such as 0-7,16", "core-list", **ids)
     flag("use-logical-cores", "use every hardware thread of a core", "use-logical-core")
-    flag("skip-cross-node-cores", "keep each instance within one NUMA node")
+    flag("skip-cross-node-cores", "keep each instance within one NUMA node", "bind-numa-node")
+    strategies = ("close", "scatter", "default")
+    flag("strategy", "scatter spreads the instances over the NUMA nodes", choices=strategies)
     allocators = ("auto", "default", *_ALLOCATORS)
     flag("memory-allocator", "the malloc to preload", choices=allocators, default="default")
     for name, choice in _ALLOCATOR_FLAGS.items():
@@ -68,8 +86,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag("log-file-prefix", "how those files' names begin", default="run", metavar="TEXT")
     flag("auto-ipex", "optimize each model when it is first called")
     flag("dtype", "what --auto-ipex computes in", choices=DTYPES)
+    flag("quantize", "what --auto-ipex rounds models in eval mode to", choices=UNCALIBRATED)
+    leaves = "a class of model that --auto-ipex leaves alone; * matches anything"
+    flag("skip-model", leaves, action="append", default=[], metavar="CLASS")
     parser.add_argument("-m", "--module", action="store_true", help="SCRIPT names a module")
     flag("no-python", "SCRIPT is a program to run as it is")
+    flag("distributed", "a rank for each NUMA node; hands over to torchrun")
     flag("nnodes", "machines; hands over to torchrun", **count)
     flag("nprocs-per-node", "ranks on each; hands over to torchrun", "nproc-per-node", **count)
     flag("node-rank", "this machine's number, for torchrun", type=int, metavar="I")
@@ -77,10 +99,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag("master-port", "its port, for torchrun", **count)
     for name in _ALWAYS_SO:
         flag(name, argparse.SUPPRESS)
+    for name, (takes_value, _) in _MEANINGLESS.items():
+        flag(name, argparse.SUPPRESS, action="store" if takes_value else "store_true")
 
 
 def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
     """Argparse never sees the script's arguments: it would drop a `--`, or claim a flag."""
+    if words[:1] == ["cpu"] and not os.path.isfile("cpu"):  # ipexrun's choice of device
+        words = words[1:]
     end = 0
     while end < len(words) and words[end].startswith("-") and words[end] != "--":
         action = parser._option_string_actions.get(words[end])
@@ -126,10 +152,11 @@ def _environment(options: argparse.Namespace, ranks: list[Place]) -> dict[str, s
     if ranks:
         environment.pop("LOCAL_RANK", None)
     dtype = str(DTYPES[options.dtype or "float32"]).removeprefix("torch.")
+    automatic = {"dtype": dtype, "config": options.quantize, "skipped": options.skip_model}
     # For startup/sitecustomize.py.
     environment["INTEL_EXT_RUN"] = json.dumps(
         {
-            "auto_dtype": dtype if options.auto_ipex else None,
+            "automatic": automatic if options.auto_ipex else None,
             "ranks": [(rank.cpus, rank.threads) for rank in ranks],
         }
     )
@@ -137,8 +164,9 @@ def _environment(options: argparse.Namespace, ranks: list[Place]) -> dict[str, s
 
 
 def _check(options: argparse.Namespace, distributed: bool) -> None:
-    if options.dtype and not options.auto_ipex:
-        raise LaunchError("--dtype needs --auto-ipex; a script that calls optimize picks its own")
+    for name in ("dtype", "quantize", "skip-model"):
+        if vars(options)[name.replace("-", "_")] and not options.auto_ipex:
+            raise LaunchError(f"--{name} needs --auto-ipex; a script that calls us picks its own")
     if options.no_python and (options.module or distributed):
         raise LaunchError("--no-python goes with neither --module nor torchrun's flags")
     if not (options.module or options.no_python or os.path.exists(options.command[0])):
@@ -177,6 +205,7 @@ def _places(options: argparse.Namespace, distributed: bool) -> list[Place]:
         throughput_mode=options.throughput_mode or (distributed and not chosen),
         logical_cores=options.use_logical_cores,
         within_nodes=options.skip_cross_node_cores,
+        scatters=options.strategy == "scatter",
         nodes=options.nodes_list,
         cores=options.cores_list,
     )
@@ -196,7 +225,7 @@ def _torchrun(options: argparse.Namespace, ranks: int) -> list[str]:
 def jobs(options: argparse.Namespace) -> list[Job]:
     """The processes to start."""
     names = (*_FOR_TORCHRUN, "nprocs_per_node")
-    distributed = any(vars(options)[name] is not None for name in names)
+    distributed = options.distributed or any(vars(options)[name] is not None for name in names)
     _check(options, distributed)
     places = _places(options, distributed)
     environment = _environment(options, places if distributed else [])
@@ -206,13 +235,13 @@ def jobs(options: argparse.Namespace) -> list[Job]:
         # After `--`, torchrun reads none of the script's arguments as its own.
         command = [*_torchrun(options, len(places)), "--no-python", "--", *command]
         places = [Place(tuple(cpu for rank in places for cpu in rank.cpus), places[0].threads)]
-    if options.instance_idx not in (None, *range(len(places))):
+    if max(options.instance_idx or [0]) >= len(places):
         raise LaunchError(f"--instance-idx must be from 0 to {len(places) - 1}")
 
     stem = f"{options.log_file_prefix}_{time.strftime('%Y%m%d%H%M%S')}"
     result = []
     for index, own in enumerate(places):
-        if options.instance_idx in (None, index):
+        if options.instance_idx is None or index in options.instance_idx:
             variables = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(own.threads))
             variables["INTEL_EXT_INSTANCE"] = str(index)
             name = f"{stem}_instance_{index}_cores_{min(own.cpus)}-{max(own.cpus)}.log"
@@ -228,6 +257,9 @@ def run(options: argparse.Namespace) -> int:
             options.log_dir.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise LaunchError(f"--log-dir '{options.log_dir}': {error.strerror}") from None
+    for name, (_, notice) in _MEANINGLESS.items():
+        if vars(options)[name.replace("-", "_")]:
+            say(f"--{name} is ignored: {notice}")
     for job in planned:
         index, threads = job.environment["INTEL_EXT_INSTANCE"], job.environment["OMP_NUM_THREADS"]
         say(f"instance {index}, {threads} thread(s) on CPU {format_ids(job.cpus)}")

@@ -17,10 +17,10 @@ from torch.utils._pytree import tree_leaves
 
 from .. import _C
 from ..inspection.difference import relative_difference
+from ..inspection.timing import clear_progress, progress, turn
 from ..optimize import optimize, restore
 from .info import cpu_name
 from .models import ModelError
-from .timing import clear_progress, progress, turn
 from .zoo_entries import ENTRIES, Workload
 
 # One op may be off by 2e-5 of its largest output, and these models are some 50 ops deep.

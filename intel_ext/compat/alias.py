@@ -6,7 +6,8 @@ import sys
 import warnings
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
+from types import CodeType, ModuleType
+from typing import Any
 
 from ..optimize.torchscript import enable_onednn_fusion
 
@@ -30,6 +31,12 @@ class _Alias(MetaPathFinder, Loader):
             return None
         is_package = ours.submodule_search_locations is not None
         return ModuleSpec(name, self, origin=ours.origin, is_package=is_package)
+
+    def get_code(self, name: str) -> CodeType | None:
+        """For `python -m`."""
+        loader: Any = getattr(importlib.util.find_spec(_our_name(name)), "loader", None)
+        code: CodeType | None = loader.get_code(_our_name(name))
+        return code
 
     def exec_module(self, module: ModuleType) -> None:
         # An import gives whatever it then finds in `sys.modules`, so no file is run twice.

@@ -3,7 +3,7 @@
 import copy
 import time
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -23,6 +23,10 @@ def _copy(argument: object) -> object:
         return argument  # and the snapshot holds it
 
 
+def copied_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return tree_map(_copy, (args, kwargs))
+
+
 def as_arguments(sample: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Of a call on a dict of keywords, a tuple or list of arguments, or one argument."""
     if isinstance(sample, Mapping):
@@ -36,13 +40,14 @@ def rehearse(
     kwargs: dict[str, Any],
     note_seconds: Callable[[float], object] = lambda seconds: None,
     observers: Iterable[object] = (),
+    within: AbstractContextManager[Any] | None = None,
 ) -> Any:
     """The arguments, the model, what its hooks fill and the random state stay as they were.
 
-    `observers` are hooks that keep what they learn.
+    `observers` are hooks that keep what they learn. `within` is entered around the call alone.
     """
     given = args, kwargs
-    args, kwargs = tree_map(_copy, given)
+    args, kwargs = copied_arguments(args, kwargs)
     # A lazy module's first call is meant to change it. It is kept as that leaves it.
     lazy = [
         m
@@ -58,7 +63,8 @@ def rehearse(
         for module in lazy:
             stack.enter_context(module.register_forward_pre_hook(snapshot.add_initialized))
         with snapshot.restored():
-            start = time.perf_counter()
-            result = model(*args, **kwargs)
-            note_seconds(time.perf_counter() - start)
+            with within or nullcontext():
+                start = time.perf_counter()
+                result = model(*args, **kwargs)
+                note_seconds(time.perf_counter() - start)
             return tree_map_only(torch.Tensor, torch.clone, result)  # it may be part of the state

@@ -43,6 +43,28 @@ class Quantized:
 
 
 @dataclass(frozen=True)
+class Work:
+    """All the runs, in one call, of one op in like layers."""
+
+    name: str  # of those layers, with `*` for each number
+    what: str  # such as "conv2d + batch_norm + relu", "attention" or "cumsum"; or "Python"
+    kernel: str  # "ours", perhaps with its method; "stock"; "stock, our epilogue"; or "Python"
+    op: str | None  # as the profiler names it
+    source: str | None  # the file and line of a stock op, or of what keeps a block in Python
+    reason: str | None  # why it is in no program
+    calls: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Advice:
+    share: float  # of the call's time
+    source: str | None
+    cause: str
+    remedy: str
+
+
+@dataclass(frozen=True)
 class Report:
     """What `optimize` made of a model. The measurements are None unless inputs were given.
 
@@ -54,13 +76,15 @@ class Report:
     isa: str
     dtype: str | None
     fused: tuple[FusedGroup, ...]
-    left: tuple[Left, ...]  # layers on stock ops
+    left: tuple[Left, ...]  # layers in no group, unless they were seen to run on our kernels
     untraced: tuple[Left, ...]  # blocks whose own code runs as it is; their children may be fused
     bytes_added: int  # by the packed weights that are held now
     seconds: float | None = None
     stock_seconds: float | None = None
     difference: float | None = None  # the largest error, relative to stock's largest output
     quantized: tuple[Quantized, ...] = ()
+    work: tuple[Work, ...] = ()  # what really ran, the longest first
+    advice: tuple[Advice, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the module instances, ready for `json.dumps`."""
@@ -68,7 +92,7 @@ class Report:
         def plain(value: Any) -> Any:
             if isinstance(value, tuple):
                 return list(map(plain, value))
-            if isinstance(value, Report | FusedGroup | Left | Quantized):
+            if isinstance(value, Report | FusedGroup | Left | Quantized | Work | Advice):
                 return {f.name: plain(getattr(value, f.name)) for f in fields(value)}
             return type(value).__name__ if isinstance(value, FusedLayer) else value
 
@@ -79,36 +103,75 @@ class Report:
         if not self.optimized and not self.fused:
             return f"{self.model} is not optimized: use the model that optimize() returns."
         lines = [
-            f"{self.model}: {len(self.fused)} fused groups, {len(self.left)} layers left",
+            f"{self.model}: {len(self.fused)} fused groups, {len(self.untraced)} blocks not traced",
             f"Instruction set {self.isa}, computing in {self.dtype or 'the dtype of the weights'}",
             f"Memory added: {self.bytes_added / 1e6:.1f} MB (weights are packed on first use)",
         ]
         if self.seconds is not None and self.stock_seconds is not None:
+            other = "layer by layer" if self.quantized else "stock"
             lines.append(
-                f"One call: {self.seconds * 1e3:.2f} ms, stock {self.stock_seconds * 1e3:.2f} ms"
+                f"One call: {self.seconds * 1e3:.2f} ms, {other} {self.stock_seconds * 1e3:.2f} ms"
             )
         elif self.seconds is not None:
             lines.append(f"One call: {self.seconds * 1e3:.2f} ms; it has no stock graph to compare")
         if self.difference is not None:
-            lines.append(f"Difference from stock: {self.difference:.1e} of its largest output")
-        if self.fused:
-            lines += ["", "Fused", *_table([_row(group) for group in self.fused])]
-        if self.quantized:
-            worst = sorted(self.quantized, key=lambda q: -hypot(q.weight_error, q.input_error or 0))
-            lines += ["", "Quantized, largest error first", *_table(list(map(_errors, worst)))]
-        for title, entries in (("Left on stock ops", self.left), ("Not traced", self.untraced)):
-            if entries:
-                lines += ["", title, *_table(_summarize(entries))]
+            other = "the same quantized layers, run one by one" if self.quantized else "stock"
+            lines.append(f"Difference from {other}: {self.difference:.1e} of the largest output")
+        worst = sorted(self.quantized, key=lambda q: -hypot(q.weight_error, q.input_error or 0))
+        if self.work:
+            lines += _section("Where the time goes", _work_rows(self.work), 14)
+            lines += ["", "What would help"] * bool(self.advice)
+            for advice in self.advice[:5]:
+                where = f"{advice.source}: " if advice.source else ""
+                lines += [
+                    f"  {advice.share:4.0%}  {where}{advice.cause}",
+                    f"        {advice.remedy}",
+                ]
+        else:
+            lines += _section("Fused", _group_rows(self.fused), 12)
+            lines += _section("In no group", _summarize(self.left), 6)
+            lines += _section("Not traced", _summarize(self.untraced), 5)
+        lines += _section("Quantized, largest error first", list(map(_errors, worst)), 4)
         return "\n".join(lines)
 
     __repr__ = __str__
 
 
-def _row(group: FusedGroup) -> list[str]:
-    time = [] if group.seconds is None else [f"{group.seconds * 1e3:8.3f} ms"]
-    kind = type(group.module).__name__ if group.module else ""
-    kernel = group.kernel + ("" if group.method in (None, "direct") else f", {group.method}")
-    return [group.name or "(model)", kind, " + ".join(group.steps), kernel, *time]
+def _section(title: str, rows: list[list[str]], most: int) -> list[str]:
+    """At most `most` lines under the title."""
+    shown = rows if len(rows) <= most else rows[: most - 1]
+    more = [f"  and {len(rows) - len(shown)} more, which the report's fields have"]
+    return ["", title, *table(shown), *more * (len(shown) < len(rows))] if rows else []
+
+
+def _and_others(names: list[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
+
+
+def _work_rows(work: tuple[Work, ...]) -> list[list[str]]:
+    """Parts under a hundredth are merged by what they do, whichever layers they are in."""
+    total = sum(part.seconds for part in work)
+    merged = defaultdict(list)
+    for part in work:
+        is_large = part.seconds >= total / 100 and part.kernel != "Python"
+        merged[part.what, part.kernel, part.name if is_large else None].append(part)
+    rows = []
+    for parts in sorted(merged.values(), key=lambda parts: -sum(p.seconds for p in parts)):
+        share, first = sum(part.seconds for part in parts) / total, parts[0]
+        bar = "#" * round(20 * share) or "."
+        kernel = "" if first.kernel == "Python" else first.kernel
+        names = _and_others([*dict.fromkeys(part.name for part in parts)])
+        calls = sum(part.calls for part in parts)
+        rows.append([f"{share:4.0%}", bar, f"{calls:4} x {first.what}", kernel, names])
+    return rows
+
+
+def _group_rows(groups: tuple[FusedGroup, ...]) -> list[list[str]]:
+    names = defaultdict(list)
+    for group in groups:
+        names[" + ".join(group.steps), group.kernel].append(group.name or "(model)")
+    ranked = sorted(names.items(), key=lambda item: -len(item[1]))
+    return [[_and_others(own), *key] for key, own in ranked]
 
 
 def _errors(layer: Quantized) -> list[str]:
@@ -121,12 +184,9 @@ def _summarize(entries: tuple[Left, ...]) -> list[list[str]]:
     names = defaultdict(list)
     for entry in entries:
         names[entry.type, entry.reason].append(entry.name or "(model)")
-    return [
-        [first + (f" and {len(rest)} more" if rest else ""), *key]
-        for key, (first, *rest) in names.items()
-    ]
+    return [[_and_others(own), *key] for key, own in names.items()]
 
 
-def _table(rows: list[list[str]]) -> list[str]:
+def table(rows: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows]

@@ -45,6 +45,13 @@ class MergedEmbeddingBag(nn.ModuleList):
             found.lr, found.training = self.lr, self.training
         return found
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        for name in self._modules:
+            if f"{prefix}weights.{name}" in state_dict:  # as IPEX saved it
+                table = state_dict.pop(f"{prefix}weights.{name}")
+                state_dict.setdefault(f"{prefix}{name}.weight", table)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
     def _check_bags(self) -> list[Any]:
         bags: list[Any] = list(self._modules.values())
         for index, bag in enumerate(bags):

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from .. import _C
 from ..capture import program, runner
+from ..capture.tracer.calls import is_our_hook
 from ..fusion import Options
 from ..inspection.rehearsal import as_arguments, rehearse
 from ..nn.fused import FusedLayer, check_dtype
@@ -18,15 +19,12 @@ from . import defaults, torchscript
 from .copying import copy_model
 from .copying.optimizers import check_belongs, copy_optimizer
 from .copying.refusal import CopyRefused
+from .pipelines import change_models, is_pipeline
 from .weights import move_out_of_files, own_weights
 
 Model = TypeVar("Model", bound=nn.Module)
 Opt = TypeVar("Opt", bound=Optimizer)
 Level = Literal["O0", "O1"]
-
-# `restore` removes a forward pre-hook that is its own attribute of this name. A user's wrapper may
-# have copied the attribute, and stays.
-OUR_HOOK = "_intel_ext_hook"
 
 
 @overload
@@ -71,8 +69,8 @@ def optimize(model: Any, *args: Any, **kwargs: Any) -> Any:
     """Makes `model` run on intel_ext's kernels. It stays the same ordinary module.
 
     Args:
-        model: any `nn.Module`, in any mode; a script module; or an exported program, whose
-            module is then returned.
+        model: any `nn.Module`, in any mode; a script module; a pipeline of transformers or
+            diffusers; or an exported program, whose module is then returned.
         optimizer: the model's optimizer. It may also follow `dtype`, as it does in IPEX.
         dtype: `torch.bfloat16` or `torch.float16` to compute convolutions and linear layers in.
             Parameters keep their dtype.
@@ -109,6 +107,11 @@ def optimize(model: Any, *args: Any, **kwargs: Any) -> Any:
         bound = _SIGNATURE.bind(model, *args, **kwargs)
     except TypeError as error:
         raise TypeError(f"optimize: {error}") from None
+    if is_pipeline(model):
+        if any(isinstance(argument, Optimizer) for argument in bound.arguments.values()):
+            raise TypeError("optimize: to train a pipeline's model, pass that model itself")
+        change = lambda held: _optimize(held, *bound.args[1:], **bound.kwargs)  # noqa: E731
+        return change_models(model, change, bool(bound.arguments.get("inplace")))
     return _optimize(*bound.args, **bound.kwargs)
 
 
@@ -192,7 +195,7 @@ def restore(model: Model) -> Model:
     check_model("restore", model)
     for module in model.modules():
         for key, hook in list(module._forward_pre_hooks.items()):
-            if getattr(hook, OUR_HOOK, None) is hook:
+            if is_our_hook(hook):
                 del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
     _remove_runners(model)
     return model
@@ -211,10 +214,18 @@ def _remove_runners(model: nn.Module) -> None:
 
 
 def check_model(caller: str, model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"{caller}: model must be a torch.nn.Module, but got {type(model).__name__}"
-        )
+    if isinstance(model, nn.Module):
+        return
+    attributes = {} if isinstance(model, type) else getattr(model, "__dict__", {})
+    held = [f"`.{name}`" for name, value in attributes.items() if isinstance(value, nn.Module)]
+    advice = "a model that is built and has its weights"
+    if held:
+        advice = f"its {' or '.join(held)}"
+    elif isinstance(getattr(model, "__self__", None), nn.Module):
+        advice = "the module whose method it is"
+    raise TypeError(
+        f"{caller}: model must be a torch.nn.Module, but got {type(model).__name__}: pass {advice}"
+    )
 
 
 def check_skip_padding(caller: str, model: nn.Module, value: object) -> bool:

@@ -39,7 +39,8 @@ def _view(builder: Builder, tensor: Any, index: tuple[Any, ...]) -> Any:
 
 
 def _gather(builder: Builder, tensor: Any, indexes: tuple[Any, ...]) -> Any:
-    for index in indexes:  # one without axes would select, and give a view
+    """None stands for a whole axis."""
+    for index in filter(None, indexes):  # one without axes would select, and give a view
         (rank,) = builder.add("aten::dim", [index], Type.INT)
         builder.check(calculate(builder, "aten::gt", rank, 0), True)
     (listed,) = builder.add(_C.pack_indexes_op(), indexes, Type.TENSORS)
@@ -54,8 +55,10 @@ def setitem(builder: Builder, tensor: Any, index: Any, value: Any) -> None:
 
 def getitem(builder: Builder, sequence: Any, index: Any) -> Any:
     if is_tensor(sequence):
-        gathers = _parts(index) and all(map(is_tensor, _parts(index)))
-        return (_gather if gathers else _view)(builder, sequence, _parts(index))
+        parts = _parts(index)
+        if any(map(is_tensor, parts)) and all(is_tensor(p) or p == slice(None) for p in parts):
+            return _gather(builder, sequence, tuple(p if is_tensor(p) else None for p in parts))
+        return _view(builder, sequence, parts)
     if type(sequence) is tuple:
         require(type(index) is int and -len(sequence) <= index < len(sequence))
         return sequence[index]

@@ -1,5 +1,6 @@
 """Cuts a graph into straight runs of nodes, each with its program, and the nodes between them."""
 
+import itertools
 import operator
 from collections import OrderedDict
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from .values import Builder, NeedsPython, Type, Value, require
 
 # A program of one op costs more than that op's own call.
 _LEAST_WORK = 2
+_labels = itertools.count()
 
 _EXAMPLE_TYPES: dict[type, Type] = {
     **dict.fromkeys((int, torch.SymInt), Type.INT),
@@ -88,6 +90,7 @@ class _OpenRun:
 
     def take(self, node: Node) -> bool:
         mark, inputs = self.builder.native.mark(), len(self.inputs)
+        self.builder.native.set_label(node.meta.setdefault("label", next(_labels)))
         try:
             self.values[node] = value = self._lower(node)
         except (NeedsPython, TypeError):  # the latter for arguments that a spelling does not take

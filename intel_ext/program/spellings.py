@@ -20,6 +20,7 @@ from ..fusion.pooling import max_pool2d
 from ..fusion.vocabulary import RANK_CHECKS, check, is_native_op, unpack
 from ..ops.norm_call import sample_norm
 from ..ops.quantized_call import dequantize, quantized_experts
+from ..ops.tokens import append_tokens
 from .indexing import getitem, setitem
 from .layers import LAYOUT_SPELLINGS
 from .overloads import calculate, call
@@ -63,18 +64,22 @@ def _with_defaults(
     return spelling(builder, wrapper.__name__, *bound.arguments.values())
 
 
+_OF_SHAPES = {"add": "aten::add.t", "eq": "aten::eq.int_list", "ne": "aten::ne.int_list"}
 _OF_INTEGERS = {"add": "+", "sub": "-", "mul": "*", "floor_divide": "/", "remainder": "%"}
 
 
 def _operator(name: str, reflected: str | None, in_place: bool, builder: Builder, *a: Any) -> Any:
     if is_tensor(a[0]):
         return call(builder, name + "_" * in_place, *a)
+    if is_tensor(a[-1]) and name == "div":
+        return call(builder, "mul", call(builder, "reciprocal", a[1]), a[0])
     if is_tensor(a[-1]):
         require(reflected)
         return call(builder, str(reflected), *reversed(a))
-    if name == "add" and Type.SHAPE in map(type_of, a):
-        require(all(type_of(p) is Type.SHAPE or {*map(type_of, p)} <= {Type.INT} for p in a))
-        return builder.add("aten::add.t", a, Type.SHAPE)[0]
+    if name in _OF_SHAPES and Type.SHAPE in map(type_of, a):
+        sizes = (p for p in a if type_of(p) is not Type.SHAPE)
+        require(all(isinstance(p, tuple) and {*map(type_of, p)} <= {Type.INT} for p in sizes))
+        return builder.add(_OF_SHAPES[name], a, Type.SHAPE if name == "add" else Type.BOOL)[0]
     if name in _OF_INTEGERS and {*map(type_of, a)} == {Type.INT}:
         return builder.add(_C.integer_op(_OF_INTEGERS[name]), a, Type.INT)[0]
     # TorchScript rounds these two otherwise, makes a float of any power, and raises no errors.
@@ -189,6 +194,11 @@ def _unpack(builder: Builder, sequence: Any, count: int) -> Any:
 
 @_spells(check)
 def _check(builder: Builder, value: Any, question: Any, answer: Any) -> None:
+    if type(question) is operator.attrgetter:
+        name = question.__reduce__()[1][0]
+        if name != "device":
+            return builder.check(_attribute(builder, value, name), answer)
+        return require(is_tensor(value) and answer.type == "cpu")  # as all of a program's are
     if question is bool and is_tensor(value):
         value = call(builder, "is_nonzero", value)
     elif question is bool and type_of(value) is not Type.BOOL:
@@ -364,6 +374,20 @@ def _dequantize(builder: Builder, weight: Any, *rest: Any) -> Any:
 @_spells(quantized_experts)
 def _experts(builder: Builder, input: Any, choices: Any, weight: Any, *form: Any) -> Any:
     return call(builder, "intel_ext::quantized_experts", input, choices, *weight, *form)
+
+
+@_spells(append_tokens)
+def _append(builder: Builder, held: Any, added: Any, use: Any) -> Any:
+    require(is_tensor(held) and is_tensor(added) and type_of(use) is Type.INT)
+    return builder.add(_C.append_op(), [held, added, use], Type.TENSOR)[0]
+
+
+@_spells(torch.tensor)
+def _tensor(builder: Builder, data: Any, dtype: Any = None, device: Any = None) -> Any:
+    """Of a number, or of none."""
+    if isinstance(data, list) and not data:
+        return call(builder, "empty", [0], dtype=dtype, device=device)
+    return call(builder, "full", [], data, dtype=dtype, device=device)
 
 
 def _native(name: str, builder: Builder, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,9 +1,12 @@
 """Configs for `intel_ext.quantize`, and the files of quantized models."""
 
+from .autotuning import autotune
 from .configs import Dynamic, SmoothQuant, Static, WeightOnly
 from .preparation import (
+    WoqActQuantMode,
     WoqLowpMode,
     WoqWeightDtype,
+    WoqWeightQScheme,
     convert,
     default_dynamic_qconfig,
     default_dynamic_qconfig_mapping,
@@ -21,8 +24,11 @@ _register()
 __all__ = ["Dynamic", "SmoothQuant", "Static", "WeightOnly", "load", "save"]
 # IPEX's spellings: see docs/migrating.md.
 __all__ += [
+    "WoqActQuantMode",
     "WoqLowpMode",
     "WoqWeightDtype",
+    "WoqWeightQScheme",
+    "autotune",
     "convert",
     "default_dynamic_qconfig",
     "default_dynamic_qconfig_mapping",

@@ -88,3 +88,8 @@ class WeightOnly(Config):
         self._require("bits", type(self.bits) is int and self.bits in (4, 8), "4 or 8")
         self._require("group_size", fits, f"a multiple of {BLOCK_INPUTS} or None")
         self._require("round_inputs", isinstance(self.round_inputs, bool), "True or False")
+
+
+# As the command line names them.
+UNCALIBRATED = {"dynamic": Dynamic(), "weight8": WeightOnly(8), "weight4": WeightOnly(4)}
+CALIBRATED = {"static": Static(), "smoothquant": SmoothQuant()}

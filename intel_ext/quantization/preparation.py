@@ -44,6 +44,24 @@ class WoqLowpMode(enum.IntEnum):
     INT8 = 3
 
 
+class WoqActQuantMode(enum.IntEnum):
+    NONE = -1
+    PER_TENSOR = 0
+    PER_IC_BLOCK = 1
+    PER_BATCH = 2
+    PER_BATCH_IC_BLOCK = 3
+    PER_TENSOR_SYM = 4
+    PER_IC_BLOCK_SYM = 5
+    PER_BATCH_SYM = 6
+    PER_BATCH_IC_BLOCK_SYM = 7
+
+
+class WoqWeightQScheme(enum.IntEnum):
+    UNDEFINED = 0
+    ASYMMETRIC = 1
+    SYMMETRIC = 2
+
+
 def get_smooth_quant_qconfig_mapping(
     alpha: float = 0.5,
     act_observer: object = None,
@@ -153,12 +171,24 @@ def convert(model: Model, inplace: bool = False) -> Model:
         model = copy_model(model, {})
     state = vars(model)[_STATE]
     converted = convert_layers(model, state.candidates, state.config, inputs, inplace=True)
+    _unprepare(converted, state)
+    _unprepare(model, state)  # which is another module if it is itself a layer
+    return converted
+
+
+def _unprepare(model: nn.Module, state: _Prepared) -> None:
     observers = {hook.id for hook in state.hooks}
-    for module in converted.modules():
+    for module in model.modules():
         for hooks in (module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs):
             for key in observers & hooks.keys():
                 del hooks[key]
     for name in (_STATE, "save_qconf_summary", "load_qconf_summary"):
-        del vars(model)[name]
-        vars(converted).pop(name, None)  # if the model is itself a layer
-    return converted
+        vars(model).pop(name, None)
+
+
+def as_before_prepare(model: Model) -> Model:
+    """The model, or if it is prepared a copy that is not."""
+    if _STATE in vars(model):
+        model = copy_model(model, {})
+        _unprepare(model, vars(model)[_STATE])
+    return model

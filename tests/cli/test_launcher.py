@@ -368,6 +368,52 @@ def test_both_generations_of_ipexrun_s_flags_mean_the_same(monkeypatch, earlier,
     assert parsed[0] == parsed[1]
 
 
+def test_ipexruns_other_flags_are_taken_and_those_without_meaning_get_a_notice(script, capfd):
+    words = "cpu --bind-numa-node --strategy scatter --use-e-cores --omp-runtime intel --benchmark"
+    assert main(["run", *words.split(), script(REPORT)]) == 0
+    output = capfd.readouterr()
+    assert len(reports(output.out)) == 1 and output.err.count("is ignored") == 2
+
+
+@pytest.mark.parametrize(("which", "count"), [("0", 1), ("-1", None), (f"0-{len(CPUS) - 1}", None)])
+def test_some_of_the_instances_may_be_started(script, capfd, which, count):
+    assert main(["run", *EACH_CPU, "--instance-idx", which, script(REPORT)]) == 0
+    assert len(reports(capfd.readouterr().out)) == (count or len(CPUS))
+
+
+def test_ipexs_launch_module_is_the_launcher(script, capfd):
+    assert main(["run", "-m", "intel_extension_for_pytorch.cpu.launch", script(REPORT), "x"]) == 0
+    assert reports(capfd.readouterr().out)[0][2:] == ["__main__", ["x"]]
+
+
+def test_auto_ipex_quantizes_leaves_a_model_out_and_says_what_it_did(script, capfd):
+    text = """
+import torch
+from torch import nn
+class Kept(nn.Sequential): pass
+class Learner(nn.Sequential): pass
+models = [cls(nn.Linear(8, 8)).eval() for cls in (nn.Sequential, Kept, Learner)]
+x = torch.ones(2, 8)
+models[2](x)
+with torch.no_grad():
+    models[0](x), models[1](x), models[1][0](x)
+print([hasattr(model[0], "weight_levels") for model in models], "_call_impl" in vars(models[1][0]))
+models[0].train()(x)
+"""
+    words = "--auto-ipex --quantize weight8 --skip-model Ke* --skip-model Absent".split()  # noqa: SIM905
+    assert main(["run", *words, script(text)]) == 1
+    output = capfd.readouterr()
+    assert output.out.strip() == "[True, False, False] False"
+    for part in (
+        "rounded Sequential, which now trains",
+        "Sequential, 72 parameters: quantized to weight8",
+        "Kept, 72 parameters: left alone",
+        "Learner, 72 parameters: optimized in float32; not quantized",
+        "Absent matched no model",
+    ):
+        assert part in output.err
+
+
 def test_what_is_never_used_may_be_turned_off(script, planned):
     for flags in ([], ["--disable_iomp", "--disable_numactl", "--disable-ipex-graph-mode"]):
         assert main(["run", *flags, script("")]) == 0

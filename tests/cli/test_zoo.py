@@ -68,7 +68,7 @@ def test_each_fault_is_told_in_its_row_and_the_rest_still_run(capsys, monkeypatc
 def test_a_bad_command_names_the_cause(capsys):
     for words, message in [
         (["resnet5000"], "the zoo has no 'resnet5000'; it has alexnet"),
-        (["--batch", "2"], "takes no --dtype, --batch"),
+        (["--batch", "2"], "takes no --dtype, --quantize, --train, --batch"),
     ]:
         assert main(["bench", "--zoo", *words]) == 1
         assert message in capsys.readouterr().err

@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 import transformers
+from language_models import PROMPTS, assert_same_text, build, generate
 from processes import python
 from reference import assert_close
 
@@ -17,57 +18,12 @@ from intel_ext.quantization import Dynamic, Static, WeightOnly
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
-SIZES = {"vocab_size": 120, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
-DECODER = SIZES | {"hidden_size": 64, "intermediate_size": 80, "num_hidden_layers": 2}
-DECODER |= {"num_attention_heads": 4, "initializer_range": 0.2}
-GROUPED = DECODER | {"num_key_value_heads": 2, "head_dim": 16}
-CONFIGS = {
-    "llama": GROUPED,
-    "gpt2": SIZES | {"n_embd": 64, "n_layer": 2, "n_head": 4, "initializer_range": 0.2},
-    "qwen3": GROUPED,
-    "mistral": GROUPED | {"sliding_window": 8},
-    "gemma": GROUPED,
-    "olmo": DECODER | {"tie_word_embeddings": True},
-    "gpt_neox": DECODER,
-    "bloom": SIZES | {"hidden_size": 64, "n_layer": 2, "n_head": 4, "initializer_range": 0.2},
-    "t5": SIZES | {"d_model": 64, "d_ff": 80, "num_layers": 2, "decoder_start_token_id": 0},
-}
-PROMPTS = torch.tensor([[5, 9, 33, 2, 71, 8], [0, 0, 0, 17, 4, 90]])
-
-
-def build(kind):
-    config = transformers.AutoConfig.for_model(kind, **CONFIGS[kind])
-    maker = (
-        transformers.AutoModelForSeq2SeqLM if kind == "t5" else transformers.AutoModelForCausalLM
-    )
-    return maker.from_config(config).eval()
-
-
-def generate(model, prompts=PROMPTS, tokens=10, **settings):
-    torch.manual_seed(1)
-    settings.update(max_new_tokens=tokens, return_dict_in_generate=True, output_logits=True)
-    return model.generate(prompts, attention_mask=(prompts != 0).long(), **settings)
-
-
-def assert_same_text(ours, stock):
-    assert torch.equal(ours.sequences, stock.sequences)
-    assert_close(torch.stack(ours.logits), torch.stack(stock.logits))
-
 
 def ops_of_one_step(model):
     cache = generate(model, PROMPTS[:1], 3).cache
     with torch.profiler.profile() as profile:
         model(PROMPTS[:1, :1], cache=cache)
     return [event.name for event in profile.events()]
-
-
-@pytest.mark.parametrize("kind", CONFIGS)
-def test_greedy_text_with_padding_is_stocks(kind):
-    model = build(kind)
-    fast = llm.optimize(model)
-    for prompts in (PROMPTS, PROMPTS[:1]):
-        assert_same_text(generate(fast, prompts), generate(model, prompts))
-    assert fast.config._attn_implementation == model.config._attn_implementation
 
 
 @pytest.mark.parametrize(
@@ -83,7 +39,7 @@ def test_greedy_text_with_padding_is_stocks(kind):
     ],
     ids=lambda settings: list(settings)[-1],
 )
-@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "mistral"])
 def test_every_way_to_generate_is_stocks(kind, settings):
     model = build(kind)
     assert_same_text(generate(llm.optimize(model), **settings), generate(model, **settings))
@@ -97,7 +53,7 @@ def test_the_cache_holds_what_stocks_does(dtype):
         with intel_ext.overrides():  # as during the model's call
             held = [layer.update(keys.transpose(1, 2), values.mT) for layer in (ours, stock)]
         assert all(map(torch.equal, *held))
-        assert held[0][0].is_contiguous() == (count == 3)  # from the second on, it is in the room
+        assert held[0][0].is_contiguous() == (dtype == torch.float64 or count == 0)
         held = held if count == 2 else None
         for layer in (ours, stock):
             layer.reorder_cache(torch.tensor([1, count % 2]))
@@ -130,7 +86,9 @@ def steered(module, query, key, value, mask, **settings):
 transformers.AttentionInterface.register("sdpa", steered)
 if {way == "patch"}:
     home.sdpa_attention_forward = steered
-model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**{GROUPED})).eval()
+model = transformers.LlamaForCausalLM(
+    transformers.LlamaConfig(vocab_size=120, hidden_size=64, num_hidden_layers=2)
+).eval()
 with torch.no_grad():
     logits = [m(torch.tensor([[4, 5, 6]])).logits for m in (intel_ext.llm.optimize(model), model)]
 print(torch.allclose(*logits, atol=1e-4))
@@ -150,17 +108,17 @@ def test_a_streamer_gets_each_token():
 def test_a_decoding_step_runs_on_our_kernels_and_copies_no_cache():
     fast = llm.optimize(build("llama"), quantization_config=WeightOnly(4))
     names = ops_of_one_step(fast)
-    counts = {"rms_norm": 4, "rotary": 4, "attention": 2, "quantized_layer": 15}
+    counts = {"rms_norm": 5, "rotary": 4, "attention": 2, "quantized_layer": 15}
     assert {name: names.count(f"intel_ext::{name}") for name in counts} == counts
     assert "aten::silu" not in names
     assert names.count("aten::cat") == 1  # of the rotary frequencies
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3"])
-def test_whole_decoder_layers_are_traced(kind):
+def test_the_whole_model_is_traced(kind):
     fast = llm.optimize(build(kind), quantization_config=Dynamic())
     report = intel_ext.explain(fast, PROMPTS[:1, :1], cache=generate(fast, PROMPTS[:1], 2).cache)
-    assert not [block for block in report.untraced if block.name.count(".") > 1]
+    assert not report.untraced
     assert sum("add" in group.steps for group in report.fused) == 4
 
 
@@ -252,11 +210,11 @@ def test_it_stays_the_same_model(tmp_path):
 
 @pytest.mark.parametrize("kind", ["gpt2", "gemma", "olmo"])
 def test_a_saved_model_loads_into_an_empty_one(kind, tmp_path):
-    fast = llm.optimize(build(kind), quantization_config=WeightOnly(4))
+    fast = llm.optimize(build(kind, tie_word_embeddings=True), quantization_config=WeightOnly(4))
     assert fast.get_input_embeddings().weight_levels is fast.lm_head.weight_levels
     intel_ext.quantization.save(fast, tmp_path / "model.safetensors")
     with torch.device("meta"):
-        empty = build(kind)
+        empty = build(kind, tie_word_embeddings=True)
     loaded = llm.optimize(intel_ext.quantization.load(empty, tmp_path / "model.safetensors"))
     assert_same_text(generate(loaded), generate(fast))
 

@@ -178,3 +178,25 @@ def test_the_encoder_layer_keeps_its_nan_for_a_sequence_of_padding(no_grad):
     padding = torch.arange(20) >= torch.tensor([[20], [0]])
     results = (m(x, src_key_padding_mask=padding) for m in (intel_ext.optimize(model), model))
     torch.testing.assert_close(*results, equal_nan=True)
+
+
+@settings(max_examples=40)
+@given(data=st.data())
+def test_a_step_over_shared_keys_matches_stock_with_any_threads(target, threads, data):
+    torch.manual_seed(data.draw(st.integers(0, 2**16)))
+    beams, repeats, queries = (data.draw(size((1, n))) for n in (5, 9, 3))
+    keys, features = data.draw(size((1, 140), (250, 700))), data.draw(size((1, 70)))
+    query = torch.randn(beams, 2 * repeats, queries, features)
+    key, value = torch.randn(2, 1, 2, keys, features).expand(2, beams, -1, -1, -1)
+    # Padding that hides whole chunks of the keys.
+    mask = torch.arange(keys) >= torch.randint(keys, (beams, 1, 1, 1))
+    call = {"query": query, "key": key, "value": value, "attn_mask": mask, "enable_gqa": True}
+    results = []
+    for count in (1, 3):
+        threads(count)
+        with torch.profiler.profile() as profile:
+            results.append(ours(**call))
+        names = {event.name for event in profile.events()}
+        assert "intel_ext::attention" in names and not names & {"aten::bmm", "aten::addmm"}
+    assert torch.equal(*results)
+    assert_close(results[0], stock(**widened(call)))

@@ -1,4 +1,4 @@
-"""The examples run, offline."""
+"""The examples run."""
 
 import pytest
 import torch
@@ -56,3 +56,17 @@ def test_lora_lowers_the_loss_of_a_4_bit_model(tmp_path):
     losses = [float(line.split()[3]) for line in result.stdout.splitlines()[:-1]]
     assert losses[-1] < 0.8 * losses[0]
     assert (tmp_path / "adapter/adapter_model.safetensors").exists()
+
+
+@pytest.mark.full  # it downloads a model
+def test_the_chat_streams_an_answer_to_each_line():
+    result = run(EXAMPLES / "chat.py", "--tokens", 12, "My name is Ada.", "What is my name?")
+    assert result.returncode == 0, result.stderr
+    assert "Ada" in result.stdout.strip().splitlines()[-1]
+
+
+@pytest.mark.full  # it downloads a model
+def test_the_transcription_runs_whispers_pipeline():
+    result = run(EXAMPLES / "transcription.py", "--model", "openai/whisper-tiny")
+    assert result.returncode == 0, result.stderr
+    assert "Transcribed in" in result.stdout

@@ -77,6 +77,10 @@ FUSED = {
         lambda y, w: y * (y.pow(2).mean(-1, True) + 1e-6).rsqrt() * w,
         "aten::rsqrt",
     ),
+    "rms_norm that widens only what it squares": (
+        lambda y, w: w * (y * (y.float().pow(2).mean(-1, True) + 1e-6).rsqrt()),
+        "aten::rsqrt",
+    ),
     "torch's rms_norm": (lambda y, w: F.rms_norm(y, (24,), w, 1e-6), "aten::rsqrt"),
     "rotary": (lambda y, w: rotary(y.transpose(1, 2), w[None, None, None]), "aten::cat"),
     "attention": (lambda y, w: attention(y), "aten::softmax"),
@@ -95,6 +99,10 @@ FUSED = {
 }
 LEFT = {
     "another power": (lambda y, w: rms_norm(y, w, 4), "aten::rsqrt"),
+    "the squares of another tensor": (
+        lambda y, w: w * (y * ((y + 1).float().pow(2).mean(-1, True) + 1e-6).rsqrt()),
+        "aten::rsqrt",
+    ),
     "a write between": (lambda y, w: rms_norm(y, w, 2, lambda x: x.mul_(2)), "aten::rsqrt"),
     "a write to its operand": (lambda y, w: rms_norm(y, w, 2, lambda _: y.mul_(2)), "aten::rsqrt"),
     "a step with another reader": (shared_step, "aten::rsqrt"),

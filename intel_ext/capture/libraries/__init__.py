@@ -8,7 +8,6 @@ import importlib
 import sys
 from contextlib import suppress
 
-from ... import _C
 from ..tracer.interfaces import Interfaces
 from . import multi_head_attention
 
@@ -25,7 +24,6 @@ def _interfaces_of(*libraries: str) -> Interfaces:
     for library in libraries:
         with suppress(ImportError):  # an older release
             found |= importlib.import_module(f".{library}", __name__).INTERFACES
-    _C.HANDED_ON.update(found.handed_on)  # for `_C.signature`
     return found
 
 

@@ -6,7 +6,7 @@ If a release makes one of these otherwise, the models that use it are traced fro
 from typing import Any
 
 import torch
-from transformers.cache_utils import DynamicCache
+from transformers import PreTrainedModel, cache_utils
 from transformers.utils import generic, import_utils, output_capturing
 
 from ..tracer.bytecode import defined_by
@@ -57,13 +57,17 @@ def _registry(world: World) -> StandIn:
 
 _COLLECTOR: Any = getattr(output_capturing, "_active_collector", object())
 _REGISTRY: Any = getattr(output_capturing, "_CAN_RECORD_REGISTRY", object())
+# It only logs, and transformers leaves it out of traces too.
+_PADDING_ADVICE = getattr(PreTrainedModel, "warn_if_padding_and_no_attention_mask", object())
+_CACHES = ("Cache", "CacheLayerMixin", "LinearAttentionCacheLayerMixin")
 
 INTERFACES = Interfaces(
     recorded=attention.RECORDED,
     unwrappers=attention.unwrappers() | hub_kernels.unwrappers(),
-    handed_on={DynamicCache: frozenset({"update"})},
+    opened=(generic.ModelOutput, *filter(None, (getattr(cache_utils, n, None) for n in _CACHES))),
     modelled=[
         (import_utils.is_tracing, _is_tracing),
+        (_PADDING_ADVICE, lambda world: StandIn(_PADDING_ADVICE, call=lambda *args: None)),
         (_COLLECTOR, _collector),
         (_REGISTRY, _registry),
     ],

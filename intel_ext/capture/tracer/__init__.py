@@ -14,11 +14,12 @@ not modelled declines. Each file uses only those above it:
     world       the data that traced code reads
     attributes  Python's lookup of an attribute
     records     a library's dataclasses of results
+    arguments   stand-ins for a call's arguments, and the stores to them
     library     the functions whose code is not traced
     calls       calls of all other functions, and of modules
 """
 
-import operator
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,23 +27,22 @@ from typing import Any
 from torch import nn
 from torch.fx import Graph
 
-from ... import _C
 from ...fusion import Options
 from ...ops.lowering import LowerLayers
 from ..guards import Guard
+from ..tracebacks import Line, users_line
 from .calls import Caller
-from .decline import Decline, Interrupted
-from .examples import Example, Examples
+from .decline import Decline, Interrupted, declining
+from .examples import Examples
 from .interfaces import Interfaces
-from .recording import Computed, Recording, computed_of, map_values
+from .recording import Recording, TracedGlobals, computed_of, map_values
 from .records import with_records_made
-from .values import HandedOn, Size, Tensor
 
 
 @dataclass(frozen=True)
 class Call:
-    signature: tuple[Any, ...]  # as `_C.signature` gives it
-    values: tuple[Any, ...] | None  # one for each of its entries; without them, answers are assumed
+    signature: tuple[Any, ...]  # as `_C.take_apart` gives it
+    values: tuple[Any, ...] | None  # likewise; without them, answers are assumed
     is_jit_trace: bool = False
     may_check: bool = True
     interfaces: Interfaces = field(default_factory=Interfaces)
@@ -56,61 +56,31 @@ class Trace:
     is_assumed: bool  # whether it needed the inputs that it was not given
     grad_mode: bool | None  # the one that it holds for, unless it holds for both
     refusal: str | None = None
-
-
-def is_input(kind: object) -> bool:
-    """Whether an argument of this kind is a placeholder, rather than a constant of the trace."""
-    return kind in (_C.TENSOR, _C.NUMBER, _C.PAIR) or isinstance(kind, type)
-
-
-def _argument(recording: Recording, kind: Any, value: Any, interfaces: Interfaces) -> Any:
-    if not is_input(kind):
-        return kind
-    node = recording.node("placeholder", "input")
-    if kind is _C.NUMBER:
-        node.meta["example_value"] = value
-        return Size(Computed(recording, node, Example(value)))
-    if isinstance(kind, type):
-        node.meta.update({"class": kind, "methods": interfaces.handed_on[kind]})
-        return HandedOn(Computed(recording, node, None))
-    if kind is _C.TENSOR:
-        return Tensor(Computed(recording, node, Example(value), True, is_outside=True))
-    items = [recording.graph.call_function(operator.getitem, (node, i)) for i in (0, 1)]
-    return tuple(
-        Tensor(Computed(recording, item, Example(value and value[i]), True, is_outside=True))
-        for i, item in enumerate(items)
-    )
+    refused_at: Line | None = None
 
 
 def trace(
     module: nn.Module, call: Call, options: Options, has_own_settings: Callable[[nn.Module], bool]
 ) -> Trace:
-    for kind in (entry[1] if isinstance(entry, tuple) else entry for entry in call.signature):
-        # A signature has such a class as soon as its library is loaded.
-        if isinstance(kind, type) and kind not in call.interfaces.handed_on:
-            return Trace(None, [], False, False, None, f"takes a {kind.__name__}")
     examples = None if call.values is None else Examples(LowerLayers(options.policy()))
     recording = Recording(examples, call.may_check, call.is_jit_trace)
     caller = Caller(recording, module, has_own_settings, call.interfaces)
-    args, kwargs = [], {}
-    for kind, value in zip(
-        call.signature, call.values or [None] * len(call.signature), strict=True
-    ):
-        if isinstance(kind, tuple):
-            kwargs[kind[0]] = _argument(recording, kind[1], value, call.interfaces)
-        else:
-            args.append(_argument(recording, kind, value, call.interfaces))
     try:
-        result = with_records_made(recording, caller.inline(module, args, kwargs))
+        args, kwargs = declining(lambda: caller.arguments.take(call.signature, call.values))
+        result = caller.inline(module, args, kwargs)
+        caller.arguments.commit()
+        result = with_records_made(recording, result, caller.arguments.reals)
         recording.graph.output(map_values(lambda value: computed_of(value).node, result))
         return Trace(recording.graph, recording.guards, *recording.conditions())
     except Decline as decline:
         guards = [guard for guard in recording.guards if guard.structural]
-        return Trace(None, guards, *recording.conditions(), str(decline))
+        passed = traceback.walk_tb(decline.__traceback__)
+        frames = [(f.f_code, line) for f, line in passed if type(f.f_globals) is TracedGlobals]
+        return Trace(None, guards, *recording.conditions(), str(decline), users_line(frames))
     except Interrupted as interrupted:
         error: BaseException = interrupted.args[0]
     finally:
         # They and the stand-ins refer to one another, and would keep the model alive.
-        for part in (caller.world, caller, recording):
+        for part in (caller.arguments, caller.world, caller, recording):
             vars(part).clear()
     raise error

@@ -26,9 +26,8 @@ class _State(InstanceStandIn):
     __slots__ = ()
 
 
-def is_plain_object(value: object) -> bool:
-    """Whether its classes are all written in Python, and its state is its `__dict__`."""
-    cls = type(value)
+def is_plain_class(cls: type) -> bool:
+    """Whether it and its bases are written in Python, and an instance's state is its `__dict__`."""
     return cls.__dictoffset__ != 0 and all(c.__flags__ & _HEAP_TYPE for c in cls.__mro__[:-1])
 
 

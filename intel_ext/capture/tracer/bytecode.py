@@ -44,7 +44,7 @@ class Scan:
     tests_constants: bool = False  # what may be computed, against a constant other than None
     compared_with: set[Path] = field(default_factory=set)  # what follows an `is`
     reads_classes: bool = False  # a constant gives its class away unasked, and not as a stand-in
-    catches: bool = False
+    tried_lines: set[int] = field(default_factory=set)  # those within a `try`
     runs_later: bool = False  # it is a generator, or defines a function
 
 
@@ -99,6 +99,16 @@ def _handlers(instructions: list[dis.Instruction]) -> list[list[dis.Instruction]
     return [handler for handler in handlers if handler[1].opname != "WITH_EXCEPT_START"]
 
 
+def _tried_lines(code: CodeType) -> set[int]:
+    spans = [(e.start, e.end) for e in getattr(dis.Bytecode(code), "exception_entries", ())]
+    spans += [(i.offset, i.argval) for i in _instructions(code) if i.opname == "SETUP_FINALLY"]
+    return {
+        line
+        for first, end, line in code.co_lines()
+        if line is not None and any(first < stop and start < end for start, stop in spans)
+    }
+
+
 def _note_test(
     found: Scan, instructions: list[dis.Instruction], end: int, is_for_none: bool = True
 ) -> None:
@@ -145,12 +155,12 @@ def scan(code: CodeType, is_tidy: bool = False) -> Scan:
             _note_test(found, instructions, index - len(path) - 1, path[0] is None)
 
     handlers = [] if is_tidy else _handlers(instructions)
-    found.catches = bool(handlers)
+    found.tried_lines = _tried_lines(code) if handlers else set()
     if handlers and (found.runs_later or not all(map(_handler_names_a_class, handlers))):
         raise Decline("uses `try`")
     for inner_code in filter(inspect.iscode, code.co_consts):
         inner = scan(inner_code)
-        if inner.catches:
+        if inner.tried_lines:
             raise Decline("uses `try`")
         if any(path[0] in inner_code.co_freevars for path in inner.compared_with):
             raise Decline("compares objects with `is`")

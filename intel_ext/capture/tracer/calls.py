@@ -18,9 +18,10 @@ from ... import _C
 from ...inspection.reach import within_reach
 from ..guards import Guard
 from . import attributes, bytecode, library, stock
+from .arguments import Arguments, refill
 from .decline import Decline, Raised, declining, name_of
 from .interfaces import Interfaces
-from .objects import InstanceStandIn, StandIn, fields, real_of
+from .objects import InstanceStandIn, Opened, StandIn, fields, real_of
 from .recording import (
     Computed,
     Mark,
@@ -42,6 +43,13 @@ _MODULES_CALL = {"__call__": nn.Module._wrapped_call_impl, "_call_impl": nn.Modu
 # A function with this attribute may take the place of `nn.Module.__call__`: it adds nothing to a
 # child's call.
 PASSES_CALLS_ON = "_intel_ext_passes_calls_on"
+# A forward pre-hook of ours is its own attribute of this name. A user's wrapper may have copied the
+# attribute, and is not. It changes no result: a runner calls it first, and a trace leaves it out.
+OUR_HOOK = "_intel_ext_hook"
+
+
+def is_our_hook(hook: object) -> bool:
+    return type(hook) is FunctionType and getattr(hook, OUR_HOOK, None) is hook
 
 
 def _leaves(value: Any) -> list[Any]:
@@ -90,6 +98,7 @@ class Caller:
     ) -> None:
         self._recording, self._root = recording, root
         self.world = World(recording, root, self._stand_in_for)
+        self.arguments = Arguments(self.world, interfaces.records)
         self._has_own_settings = has_own_settings
         self._interfaces = interfaces
         self._run_later: list[bytecode.Scan] = []  # the innermost module's generators and closures
@@ -102,12 +111,14 @@ class Caller:
         for modelled, make in self._interfaces.modelled:
             if value is modelled:
                 return make(world)
+        if self.arguments.reals and issubclass(cls, self._interfaces.opened):
+            return None  # it may be an argument too
         if model := self._interfaces.instances.get(cls):
             return model(world, value)
         if not callable(value):
-            return InstanceStandIn(value, read) if attributes.is_plain_object(value) else None
+            return InstanceStandIn(value, read) if attributes.is_plain_class(cls) else None
         is_python = type(stock.class_attribute(cls.__mro__, "__call__")) is FunctionType
-        if is_python and attributes.is_plain_object(value):
+        if is_python and attributes.is_plain_class(cls):
             return InstanceStandIn(value, read, functools.partial(self._call_object, value))
         if (known := library.stand_in_for(world, value, self._interfaces)) is not None:
             return known
@@ -223,8 +234,11 @@ class Caller:
             return result
         finally:
             # The graph has no handlers, so they must have had nothing of it to catch.
-            if scan.catches and recording.graph._root.prev is not before.last:
-                raise Decline("uses `try`")
+            node = before.last.next
+            while scan.tried_lines and node.op != "root":
+                if any(c is code and line in scan.tried_lines for c, line in node.meta["frames"]):
+                    raise Decline("uses `try`")
+                node = node.next
             self._check_tests(scan, before)
 
     def _check_tests(self, scan: bytecode.Scan, before: Mark) -> None:
@@ -248,12 +262,14 @@ class Caller:
             if type(c) in _MUTABLE
         ]
 
+        restore_arguments = self.arguments.snapshot()
+
         def undo() -> None:
             recording.roll_back(before)
             world.forget_copies(copies)
+            restore_arguments()
             for container, contents in containers:
-                container.clear()
-                (container.extend if type(container) is list else container.update)(contents)
+                refill(container, contents)
 
         def attempt() -> Any:
             undo()
@@ -290,14 +306,15 @@ class Caller:
         self._recording.guard(
             Guard("object", module, "forward", state.get("forward", _C.ABSENT), True)
         )
-        hooks = state["_forward_hooks"]
+        hooks, earlier = state["_forward_hooks"], state["_forward_pre_hooks"]
+        for some in filter(None, (hooks, earlier)):
+            self._recording.guard(Guard("items", some, None, tuple(some), structural=True))
         if hooks and self._recording.state.hooks_are_idle:
-            self._recording.guard(Guard("items", hooks, None, tuple(hooks), structural=True))
             idle = self._interfaces.idle_hooks
             hooks = [
                 h for h in hooks.values() if type(h) is not FunctionType or h.__code__ not in idle
             ]
-        if hooks or any(state[name] for name in _HOOKS[1:]):
+        if hooks or not all(map(is_our_hook, earlier.values())) or any(map(state.get, _HOOKS[2:])):
             raise Decline("has hooks")
 
     def _check_called_plainly(self, module: nn.Module) -> None:
@@ -332,6 +349,9 @@ class Caller:
             raise Decline("calls itself")
         self._note_what_it_may_change(module)
 
+        if any(type(a) is Opened for arg in (*args, *kwargs.values()) for a in _leaves(arg)):
+            raise Decline(f"calls a {type(module).__name__} that {reason}")
+        self.arguments.commit()
         node = recording.node("call_module", "child", args, kwargs)
         node.meta.update(callee=module, left=f"it {reason}")
         recording.state.is_reversible = False

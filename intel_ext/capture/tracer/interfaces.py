@@ -16,8 +16,8 @@ class Interfaces:
     # tensor, of this rank if that is known.
     recorded: Mapping[Callable[..., Any], int | None] = field(default_factory=dict)
     unwrappers: Mapping[CodeType, Unwrapper] = field(default_factory=dict)  # by the function's code
-    # The classes of argument that a block may pass on, with the methods that it may call on each.
-    handed_on: Mapping[type, frozenset[str]] = field(default_factory=dict)
+    # The bases of the arguments that are opened, as arguments.py describes.
+    opened: tuple[type, ...] = ()
     # Objects that cannot be traced, each with the function that makes its stand-in for a `World`.
     modelled: Sequence[tuple[object, Callable[[Any], Any]]] = ()
     # Likewise for all instances of a class. The function takes the instance too.

@@ -16,14 +16,16 @@ import torch
 from torch import nn
 
 from ...fusion.vocabulary import RANK_CHECKS, is_native_op
+from ...nn.quantized import QuantizedModule
 from ...ops.quantized_call import dequantize, quantized_experts, quantized_layer
+from ...ops.tokens import append_tokens, own_copy
 from ..effects import Effects, is_python_op
 from . import attributes, stock, values
 from .decline import Decline
 from .interfaces import Interfaces
 from .objects import InstanceStandIn, StandIn, fields, real_of
 from .recording import computed_of, is_constant, is_value
-from .values import HandedOn, Method, Shape, Size, Tensor, Tensors
+from .values import Method, Shape, Size, Tensor, Tensors
 from .world import World
 
 # These are given to traced code as they are. They have no effects, and learn of a stand-in only by
@@ -32,6 +34,7 @@ _AS_THEY_ARE = (
     *(all, any, bool, dict, enumerate, iter, list, map, filter, next, range, reversed, set),
     *(slice, sorted, str, sum, tuple, zip, itertools.chain, itertools.islice, itertools.repeat),
     *(torch.device, torch.iinfo, torch.promote_types, KeyError, AttributeError, OrderedDict),
+    StopIteration,
 )
 # These run too, unless an argument is a computed value: then they are recorded.
 _ARITHMETIC = (
@@ -90,6 +93,23 @@ def _call_ours(function: Any, rank: int | None, world: World, /, *args: Any, **k
     return Tensor(computed)
 
 
+def _keeping_memory(function: Any, world: World, /, *args: Any) -> Any:
+    """For one of ours that may return its first argument's memory."""
+    return Tensor(world.recording.record(function, args, {}, Effects(True)))
+
+
+def _quantized_weight(world: World, module: Any) -> StandIn:
+    """Models ask a layer's weight for its kind. Its elements would have to be computed."""
+    like = torch.empty(0, device="cpu")
+
+    def read(name: str) -> Any:
+        if name not in ("dtype", "device"):
+            raise Decline("reads the weight of a quantized layer")
+        return getattr(module.anchor, name)
+
+    return StandIn(like, read)
+
+
 def _len(world: World, value: Any) -> Any:
     return values.compute(len, value) if type(value) in (Tensor, values.Unknown) else len(value)
 
@@ -117,10 +137,10 @@ def _isinstance(world: World, value: Any, classes: Any) -> bool:
     if type(classes) is tuple:
         return any(_isinstance(world, value, cls) for cls in classes)
     cls = real_of(classes)
-    if type(value) is HandedOn:
-        return issubclass(computed_of(value).node.meta["class"], cls)
     if type(value) is Tensor and (cls is torch.Tensor or (type(cls) is type)):
         return cls in torch.Tensor.__mro__
+    if type(value) is Size and cls is torch.Tensor and not world.recording.is_jit_trace:
+        return False
     if is_value(value):
         return bool(_ask_class(value, lambda real: isinstance(real, cls), _assumed(value)))
     if type(value) is InstanceStandIn:
@@ -238,6 +258,8 @@ _MODELS: dict[Any, Callable[..., Any]] = {
     torch.is_tensor: lambda world, value: _isinstance(world, value, torch.Tensor),
     torch.jit.isinstance: _jit_isinstance,
     torch._assert: _assert,
+    vars(QuantizedModule)["weight"].fget: _quantized_weight,
+    **{ours: functools.partial(_keeping_memory, ours) for ours in (append_tokens, own_copy)},
     torch.finfo: _finfo,
     torch.is_grad_enabled: _is_grad_enabled,
     torch.jit.is_scripting: _no,  # type: ignore[attr-defined]

@@ -1,7 +1,7 @@
 """What traced code sees in place of modules, other objects and functions.
 
-Every read goes through one of these, and every write declines. Nothing is patched, so other threads
-are undisturbed.
+Every read goes through one of these, and every write declines unless it is to an argument. Nothing
+is patched, so other threads are undisturbed.
 """
 
 from collections.abc import Callable
@@ -106,6 +106,21 @@ class InstanceStandIn(StandIn):
             if hasattr(type(real_of(self)), name):
                 return bool(_special(self, name)())
         return True
+
+
+class Opened(InstanceStandIn):
+    """For an argument whose attributes may be set, by `write`."""
+
+    __slots__ = ("_write",)
+
+    def __init__(
+        self, real: Any, read: Callable[[str], Any], write: Callable[[str, Any], None]
+    ) -> None:
+        StandIn.__init__(self, real, read)
+        object.__setattr__(self, "_write", write)
+
+    def __setattr__(self, name: str, value: object) -> None:  # type: ignore[override]
+        object.__getattribute__(self, "_write")(name, value)
 
 
 def _is(value: object) -> bool:

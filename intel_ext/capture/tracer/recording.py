@@ -49,6 +49,7 @@ _TAKE_SIZES = set(
     repeat tile narrow split chunk roll pad unfold fold topk interpolate cat stack zeros ones empty
     new_zeros new_ones new_empty new_full linspace layer_norm batch_norm conv1d conv2d conv3d
     avg_pool2d max_pool2d adaptive_avg_pool2d adaptive_max_pool2d scaled_dot_product_attention
+    append_tokens
     """.split()  # noqa: SIM905
 )
 # For these it matters whether a number is an int or a float, but not what its value is.

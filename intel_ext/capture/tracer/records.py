@@ -17,7 +17,7 @@ import torch
 from ..effects import Effects
 from . import attributes
 from .decline import Decline, name_of
-from .objects import InstanceStandIn, real_of
+from .objects import InstanceStandIn, Opened, real_of
 from .recording import Recording, is_constant
 from .values import Tensor, Unknown
 from .world import World
@@ -56,7 +56,7 @@ def make_record(world: World, cls: type, base: type, /, *args: Any, **kwargs: An
             return value
         if type(value) is tuple:
             return tuple(map(to_real, value))
-        if type(value) not in (Tensor, Record):
+        if type(value) not in (Tensor, Record, Opened):
             raise Decline(f"puts something other than tensors and constants in a {name_of(cls)}")
         real = torch.empty(0, device="cpu") if type(value) is Tensor else real_of(value)
         stand_ins[id(real)] = real, value
@@ -87,11 +87,15 @@ def make_record(world: World, cls: type, base: type, /, *args: Any, **kwargs: An
     return stand_in
 
 
-def with_records_made(recording: Recording, result: Any) -> Any:
-    """A block's result, with a node in place of each record and `OrderedDict`."""
+def with_records_made(
+    recording: Recording, result: Any, given: dict[int, tuple[Any, Unknown]]
+) -> Any:
+    """A block's result, with a node in place of each record, `OrderedDict` and opened argument."""
     made: dict[int, Unknown] = {}
 
     def make(value: Any) -> Any:
+        if id(value) in given:
+            return given[id(value)][1]
         if type(value) in (tuple, list):
             return type(value)(map(make, value))
         if type(value) is dict:

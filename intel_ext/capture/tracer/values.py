@@ -195,31 +195,12 @@ class Unknown(_Computed):
 
     def __getitem__(self, index: object) -> Any:
         item = _record_as(Unknown, operator.getitem, self, index)
-        # Ops, and the methods of what is handed on, give tensors.
+        # Ops give tensors.
         is_size = computed_of(self).node.args[1:] == ("shape",)
         return may_be_none(item) if _recording(self).state.untraced_calls and not is_size else item
 
     def __setitem__(self, index: object, value: object) -> None:
         _record_as(Unknown, operator.setitem, self, index, value)
-
-
-class HandedOn(_Computed):
-    """An argument of which only its class, and some methods that may be called, are known."""
-
-    __slots__ = ()
-    noun = "an object that it was given"
-
-    def __getattribute__(self, name: str) -> Any:
-        if name not in computed_of(self).node.meta["methods"]:
-            return _Computed.__getattribute__(self, name)
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            effects = Effects(is_irreversible=True)
-            result = _recording(self).record(name, (self, *args), kwargs, effects)
-            result.is_outside = True
-            return Unknown(result)
-
-        return Method(call)
 
 
 class Method:

@@ -66,6 +66,9 @@ class World:
             self._stand_ins[id(value)] = value, stand_in
         return self._stand_ins[id(value)][1]
 
+    def adopt(self, value: object, stand_in: object) -> None:
+        self._stand_ins[id(value)] = value, stand_in
+
     def read_entry(self, entries: dict[Any, Any], key: Any, owner: object = None) -> Any:
         """`entries[key]`, where `entries` may be the `__dict__` of `owner`."""
         value = entries.get(key, _C.ABSENT)

@@ -43,9 +43,8 @@ def _apply_settings() -> None:
         os.sched_setaffinity(0, cpus)
         os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(threads)
     os.environ.pop("INTEL_EXT_RUN", None)
-    if dtype := settings.get("auto_dtype"):
-        automatic = importlib.import_module("intel_ext.compat.automatic")
-        automatic.optimize_on_first_call(getattr(sys.modules["torch"], dtype))
+    if automatic := settings.get("automatic"):
+        importlib.import_module("intel_ext.compat.automatic").optimize_on_first_call(**automatic)
 
 
 if __name__ == "sitecustomize":

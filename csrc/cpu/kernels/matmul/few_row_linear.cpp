@@ -14,14 +14,19 @@ namespace {
 // registers.
 constexpr int kOutputsAtOnce = 4;
 constexpr int kRowsAtOnce = kRegisters == 32 ? 4 : 2;
-constexpr int64_t kStrip = 32;   // outputs in a task
-constexpr int64_t kLead = 4096;  // bytes of weights that are on their way, at least
+constexpr int64_t kStrip = 32;  // outputs in a task
+// Each of the four rows is from a run of this many. Large weights have their runs far apart, and
+// the next task goes on with each: a core reads memory a third faster from four places than from
+// one.
+constexpr int64_t kRun = kStrip / kOutputsAtOnce;
+constexpr int64_t kLead = 1024;  // bytes of each run that are on their way, at least
 
 struct Dots {
   const float* input;  // rows padded with zeros to whole vectors
   int64_t input_stride;
   const char* weights[kOutputsAtOnce];
-  Prefetch prefetch;  // a step is one vector of one weight row
+  int64_t ahead;       // bytes past each of those, to prefetch from
+  int64_t ahead_step;  // for each vector
   int64_t length;
   Dtype rounding;
   float* sums;  // [row][kStrip]
@@ -30,7 +35,7 @@ struct Dots {
 template <Dtype kWeight, int kRows>
 void dot(const Dots& shared) {
   const Dots d = shared;
-  const char* ahead = d.prefetch.address;
+  int64_t ahead = d.ahead;
   Vec sums[kRows][kOutputsAtOnce];
   INTEL_EXT_UNROLL
   for (int i = 0; i < kRows * kOutputsAtOnce; ++i)
@@ -39,10 +44,10 @@ void dot(const Dots& shared) {
     Vec w[kOutputsAtOnce];
     INTEL_EXT_UNROLL
     for (int j = 0; j < kOutputsAtOnce; ++j) {
-      __builtin_prefetch(ahead, 0, 2);
-      ahead += d.prefetch.per_step;
+      __builtin_prefetch(d.weights[j] + ahead, 0, 2);
       w[j] = round_to(load(element(d.weights[j], kWeight, k), kWeight, count), d.rounding);
     }
+    ahead += d.ahead_step;
     INTEL_EXT_UNROLL
     for (int i = 0; i < kRows; ++i) {
       const Vec x = load(d.input + i * d.input_stride + k);
@@ -67,8 +72,9 @@ void dot(const Dots& shared) {
     INTEL_EXT_UNROLL
     for (int i = first; i < first + kRowsInVector; ++i) {
       if (i >= kRows) continue;
-      __builtin_memcpy(d.sums + i * kStrip, totals + (i - first) * kOutputsAtOnce,
-                       kOutputsAtOnce * sizeof(float));
+      INTEL_EXT_UNROLL
+      for (int j = 0; j < kOutputsAtOnce; ++j)
+        d.sums[i * kStrip + j * kRun] = totals[(i - first) * kOutputsAtOnce + j];
     }
   }
 }
@@ -90,10 +96,11 @@ void all_dots(const Stage& stage, const Threads& threads, const Use& use) {
   const int64_t stride = round_up(l.inputs, kLanes), passes = ceil_div(l.rows, kRowsAtOnce);
   const double vectors = double(strips.outputs) * stride / kLanes;
   // Weights that are small enough to be found in L2 cost little to read.
-  const int workers =
-      workers_for(threads, vectors * (l.rows + (vectors * kVectorBytes <= l2_bytes() / 2 ? 1 : 8)));
+  const bool are_small = vectors * kVectorBytes <= l2_bytes() / 2;
+  const int workers = workers_for(threads, vectors * (l.rows + (are_small ? 1 : 8)));
   parallel(threads, workers, strips.count, [&](Tasks& tasks) {
-    float* input = reinterpret_cast<float*>(scratch(l.rows * (stride + kStrip) * sizeof(float)));
+    float* input =
+        reinterpret_cast<float*>(scratch((l.rows * (stride + kStrip) + kLanes) * sizeof(float)));
     float* sums = input + l.rows * stride;
     for (int64_t i = 1; i <= l.rows; ++i) store(input + i * stride - kLanes, Vec{});
     convert_rows({input, Dtype::f32, stride}, l.input, l.rows, l.inputs, l.compute);
@@ -104,26 +111,29 @@ void all_dots(const Stage& stage, const Threads& threads, const Use& use) {
     dots.rounding = rounding_for(l.weight.dtype, l.compute);
     const auto run = [&](int64_t layer, Span strip) {
       const Rows& weight = stage.layers[layer].weight;
-      const int64_t row_bytes = weight.stride * size_of(weight.dtype),
-                    block_bytes = kOutputsAtOnce * row_bytes;
-      const int64_t all_bytes =
-          (stage.layers[layer].outputs - 1) * row_bytes + l.inputs * size_of(weight.dtype);
-      for (int64_t at = 0; at < strip.count; at += kOutputsAtOnce) {
-        for (int j = 0; j < kOutputsAtOnce; ++j) {
-          dots.weights[j] = element(weight, strip.first + min(at + j, strip.count - 1), 0);
-        }
+      const int64_t outputs = stage.layers[layer].outputs, size = size_of(weight.dtype);
+      const int64_t first = are_small ? strip.first : strip.first / kOutputsAtOnce;
+      const int64_t apart = are_small ? kRun : ceil_div(outputs, kStrip) * kRun;
+      const int64_t lead = passes > 1 ? max(kLead, weight.stride * size) : kLead;
+      for (int64_t at = 0; at < min(kRun, outputs - first); ++at) {
+        for (int j = 0; j < kOutputsAtOnce; ++j)
+          dots.weights[j] = element(weight, min(first + j * apart + at, outputs - 1), 0);
         // The passes share out the fetching, so that memory is never idle.
-        dots.prefetch = prefetch_of(weight.data, all_bytes,
-                                    (strip.first + at) * row_bytes + max(kLead, block_bytes),
-                                    block_bytes, passes * stride / kLanes * kOutputsAtOnce);
+        const char* const end = element(weight, outputs - 1, 0);
+        const bool fetches = end - dots.weights[kOutputsAtOnce - 1] >= lead + kVectorBytes;
+        dots.ahead = fetches ? lead : 0;
+        dots.ahead_step = fetches ? kLanes * size / passes : 0;
         for (int64_t row = 0; row < l.rows; row += kRowsAtOnce) {
           dots.input = input + row * stride;
           dots.sums = sums + row * kStrip + at;
           dot_rows(dots, weight.dtype, l.rows - row);
-          dots.prefetch.address += dots.prefetch.per_step * (stride / kLanes * kOutputsAtOnce);
+          dots.ahead += dots.ahead_step * (stride / kLanes);
         }
       }
-      use(layer, strip, sums);
+      const int64_t width = are_small ? kStrip : kRun;
+      for (int64_t j = 0; j < kStrip / width && first + j * apart < outputs; ++j)
+        use(layer, Span{first + j * apart, min(width, outputs - first - j * apart)},
+            sums + j * kRun);
       return true;
     };
     for (int64_t task; (task = tasks.next()) >= 0;) strips.visit(task, run);

@@ -13,10 +13,13 @@ namespace {
 
 constexpr int kPanelVectors = kPanelOutputs / kLanes;
 constexpr int64_t kQuadBytes = 4 * kPanelOutputs;
-constexpr int64_t kStrip = 4 * kPanelOutputs;  // outputs in a task
-constexpr int kTileRows = kLanes / 2;          // which gives it eight sums
+// A core reads memory a third faster from this many places at once than from one.
+constexpr int64_t kStreams = 4;
+constexpr int64_t kStrip = kStreams * kPanelOutputs;  // outputs in a task
+constexpr int kTileRows = kLanes / 2;                 // which gives it eight sums
 constexpr int64_t kMostRows = 64;
-// Enough to cover memory's latency, and to cross a page boundary ahead of the hardware.
+// Enough to cover memory's latency, and to cross a page boundary ahead of the hardware. Several
+// streams need half as much each.
 constexpr int64_t kAheadBytes = 2048;
 
 // For a weight of `kBits`, the input has twice as many. Bytes would cost an 8-bit weight its
@@ -63,6 +66,7 @@ INTEL_EXT_INLINE void round_block(const char* from, int64_t count, RoundedBlock<
 
 // One panel of the weight.
 struct Panel {
+  Panel() = default;
   Panel(const WeightOnlyLinear& l, int64_t index)
       : blocks(ceil_div(l.inputs, kBlockInputs)),
         group_blocks(l.group_size / kBlockInputs),
@@ -72,7 +76,8 @@ struct Panel {
     levels = l.levels + index * bytes;
     scales = l.scales + first_group;
     zeros = l.zeros ? l.zeros + first_group : nullptr;
-    ahead = min(kAheadBytes, (l.matrices * ceil_div(l.outputs, kPanelOutputs) - 1 - index) * bytes);
+    ahead = min(kAheadBytes / (l.rows < kTileRows ? 2 : 1),
+                (l.matrices * ceil_div(l.outputs, kPanelOutputs) - 1 - index) * bytes);
     groups_ahead = ahead * 8 / l.bits / l.group_size;
   }
 
@@ -119,44 +124,72 @@ INTEL_EXT_INLINE void block_products(Ints (&dots)[kRows][kPanelVectors], const u
   }
 }
 
-// `rows` rows of `input`, by the tallest tiles that fit.
-template <int kBits, bool kVnni, int kRows = kTileRows>
-void multiply_rounded(const Panel& shared, const RoundedBlock<kBits>* input, int64_t rows,
-                      float* out) {
+// `kRows` rows of `input` times `kPanels` panels, into [row][kStrip].
+template <int kBits, bool kVnni, int kRows, int kPanels>
+INTEL_EXT_INLINE void multiply_tile(const Panel* panels, const RoundedBlock<kBits>* input,
+                                    float* out) {
   constexpr int64_t kBlockBytes = kBlockInputs * kPanelOutputs * kBits / 8;
-  const Panel p = shared;
-  for (; rows >= kRows; rows -= kRows, input += kRows * p.blocks, out += kRows * kStrip) {
-    Vec sums[kRows][kPanelVectors];
-    INTEL_EXT_EACH_SUM(sums, sum = Vec{});
-    const uint8_t* levels = p.levels;
-    for (int64_t block = 0, group = 0, left = p.group_blocks; block < p.blocks; ++block) {
+  const int64_t blocks = panels->blocks, group_blocks = panels->group_blocks;
+  Vec sums[kPanels][kRows][kPanelVectors];
+  INTEL_EXT_UNROLL
+  for (int n = 0; n < kPanels; ++n) INTEL_EXT_EACH_SUM(sums[n], sum = Vec{});
+  for (int64_t block = 0, group = 0, left = group_blocks; block < blocks; ++block) {
+    INTEL_EXT_UNROLL
+    for (int n = 0; n < kPanels; ++n) {
+      const Panel& p = panels[n];
+      const uint8_t* levels = p.levels + block * kBlockBytes;
       INTEL_EXT_UNROLL
       for (int at = 0; at < kBlockBytes; at += kCacheLine)
         __builtin_prefetch(levels + p.ahead + at);
       __builtin_prefetch(p.scales + p.groups_ahead + group);
       if (kBits == 4) __builtin_prefetch(p.zeros + p.groups_ahead + group);
+      if constexpr (kPanels > 1) asm("" : "+r"(input));  // or all its quads are kept, and spilled
       Ints dots[kRows][kPanelVectors];
-      block_products<kBits, kVnni>(dots, levels, input + block, p.blocks);
+      block_products<kBits, kVnni>(dots, levels, input + block, blocks);
       INTEL_EXT_UNROLL
       for (int j = 0; j < kPanelVectors; ++j) {
         const Vec scale = p.scale(group + j * kLanes);
         const Vec zero = kBits == 4 ? load_bytes(p.zeros + group + j * kLanes) : Vec{};
         INTEL_EXT_UNROLL
         for (int i = 0; i < kRows; ++i) {
-          const RoundedBlock<kBits>& x = input[i * p.blocks + block];
+          const RoundedBlock<kBits>& x = input[i * blocks + block];
           Vec dot =
               to_floats(kBits == 4 && !kVnni ? widen_pairs(dots[i][j]) : dots[i][j]) * x.scale;
           if (kBits == 4) dot -= zero * x.sum;
-          sums[i][j] += dot * scale;
+          sums[n][i][j] += dot * scale;
         }
       }
-      levels += kBlockBytes;
-      if (--left == 0) left = p.group_blocks, group += kPanelOutputs;
     }
-    INTEL_EXT_EACH_SUM(sums, store(out + i * kStrip + j, sum));
+    if (--left == 0) left = group_blocks, group += kPanelOutputs;
+  }
+  INTEL_EXT_UNROLL
+  for (int n = 0; n < kPanels; ++n)
+    INTEL_EXT_EACH_SUM(sums[n], store(out + i * kStrip + n * kPanelOutputs + j, sum));
+}
+
+// `rows` rows of `input` times `count` panels, by the tallest tiles that fit. A low tile takes
+// several panels at once.
+template <int kBits, bool kVnni, int kRows = kTileRows>
+void multiply_rounded(const Panel* panels, int64_t count, const RoundedBlock<kBits>* input,
+                      int64_t rows, float* out) {
+  constexpr int kPanels = min(kStreams, kTileRows / kRows);
+  const int64_t whole = rows / kRows * kRows, blocks = panels->blocks;
+  for (int64_t n = 0; n < count && whole > 0;) {
+    const bool are_several = kPanels > 1 && n + kPanels <= count;
+    const Panel first = panels[n];
+    for (int64_t row = 0; row < whole; row += kRows) {
+      float* to = out + row * kStrip + n * kPanelOutputs;
+      are_several
+          ? multiply_tile<kBits, kVnni, kRows, kPanels>(panels + n, input + row * blocks, to)
+          : multiply_tile<kBits, kVnni, kRows, 1>(&first, input + row * blocks, to);
+    }
+    n += are_several ? kPanels : 1;
   }
   if constexpr (kRows > 1) {
-    if (rows > 0) multiply_rounded<kBits, kVnni, kRows / 2>(p, input, rows, out);
+    if (whole < rows) {
+      multiply_rounded<kBits, kVnni, kRows / 2>(panels, count, input + whole * blocks, rows - whole,
+                                                out + whole * kStrip);
+    }
   }
 }
 
@@ -198,16 +231,27 @@ class Worker {
     });
   }
 
-  // Returns [row][kStrip].
-  const float* multiply(const Region& r) {
-    if (r.row != first_row_) enter({first_row_ = r.row, r.rows});
-    const int64_t* choices = l_.choices ? l_.choices + r.row : nullptr;
-    for (int64_t first = 0, end; first < r.rows; first = end) {
-      for (end = choices ? first : r.rows; end < r.rows && choices[end] == choices[first];) ++end;
+  // Returns [row][kStrip], for `count` panels that lie `apart`.
+  const float* multiply(Span rows, int64_t panel, int64_t count, int64_t apart) {
+    if (rows.first != first_row_) enter({first_row_ = rows.first, rows.count});
+    const int64_t* choices = l_.choices ? l_.choices + rows.first : nullptr;
+    for (int64_t first = 0, end; first < rows.count; first = end) {
+      for (end = choices ? first : rows.count; end < rows.count && choices[end] == choices[first];)
+        ++end;
       const int64_t passed = choices ? choices[first] * ceil_div(l_.outputs, kPanelOutputs) : 0;
-      for (int64_t j = 0; j < r.columns; j += kPanelOutputs) {
-        multiply(Panel(l_, passed + (r.column + j) / kPanelOutputs), {first, end - first},
-                 sums_ + first * kStrip + j);
+      Panel panels[kStreams];
+      for (int64_t n = 0; n < count; ++n) panels[n] = Panel(l_, passed + panel + n * apart);
+      float* const sums = sums_ + first * kStrip;
+      const RoundedBlock<kBits>* input = rounded_ + first * blocks_;
+      if (!l_.rounds_input) {
+        for (int64_t n = 0; n < count; ++n)
+          multiply_floats(panels[n], {first, end - first}, sums + n * kPanelOutputs);
+      } else if (kLanes > 4 && uses_quads()) {
+        // The portable pairs are quicker than the portable quads, and the test-only target has
+        // these.
+        multiply_rounded<kBits, (kLanes > 4)>(panels, count, input, end - first, sums);
+      } else {
+        multiply_rounded<kBits, false>(panels, count, input, end - first, sums);
       }
     }
     return sums_;
@@ -229,14 +273,7 @@ class Worker {
     });
   }
 
-  void multiply(const Panel& panel, Span rows, float* sums) const {
-    if (l_.rounds_input) {
-      // The portable pairs are quicker than the portable quads, and the test-only target has these.
-      const bool quads = kLanes > 4 && uses_quads();
-      const RoundedBlock<kBits>* input = rounded_ + rows.first * blocks_;
-      return quads ? multiply_rounded<kBits, (kLanes > 4)>(panel, input, rows.count, sums)
-                   : multiply_rounded<kBits, false>(panel, input, rows.count, sums);
-    }
+  void multiply_floats(const Panel& panel, Span rows, float* sums) const {
     for (int64_t block = 0; block < blocks_; block += kSlabBlocks) {
       const int64_t k = block * kBlockInputs;
       for (int64_t lane = 0; lane < kPanelOutputs; lane += kFloatWidth) {
@@ -265,15 +302,24 @@ void run(const WeightOnlyLinear& l, const Epilogue& epilogue, const Threads& thr
   const Finish finish = finish_for(epilogue);
   const int workers =
       workers_for(threads, double(l.outputs) * l.inputs / kLanes / 4 * (l.rows + 4));
-  const int64_t strip = l.outputs < 2 * workers * kStrip ? kPanelOutputs : kStrip;
-  const int64_t strips = ceil_div(l.outputs, strip);
+  const int64_t panels = ceil_div(l.outputs, kPanelOutputs);
+  const int64_t together = panels < 2 * workers * kStreams ? 1 : kStreams;
+  const int64_t strips = ceil_div(panels, together);
+  // With few rows, a task's panels lie far apart, so that the next task goes on with each stream.
+  const bool streams = l.rows <= kTileRows;
   parallel(threads, workers, ceil_div(l.rows, block_rows) * strips, [&](Tasks& tasks) {
     Worker<kBits> worker(l, block_rows);
     for (int64_t task; (task = tasks.next()) >= 0;) {
-      const int64_t row = task / strips * block_rows, column = task % strips * strip;
-      const Region region = {row, column, min(block_rows, l.rows - row),
-                             min(strip, l.outputs - column)};
-      finish(epilogue, worker.multiply(region), kStrip, region);
+      const int64_t row = task / strips * block_rows, rows = min(block_rows, l.rows - row);
+      const int64_t first = task % strips * (streams ? 1 : together), apart = streams ? strips : 1;
+      const int64_t count = min(together, ceil_div(panels - first, apart));
+      const float* sums = worker.multiply({row, rows}, first, count, apart);
+      const int64_t width = (streams ? 1 : count) * kPanelOutputs;
+      for (int64_t n = 0; n < (streams ? count : 1); ++n) {
+        const int64_t column = (first + n * apart) * kPanelOutputs;
+        finish(epilogue, sums + n * kPanelOutputs, kStrip,
+               {row, column, rows, min(width, l.outputs - column)});
+      }
     }
   });
 }

@@ -1,4 +1,4 @@
-"""`explain`: finds out what runs where, by tracing the model or by running it."""
+"""What each block was made into: its groups, and the layers that are in none."""
 
 import time
 from collections import defaultdict
@@ -8,17 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import _C
-from .capture import context, program, runner
-from .capture.plan import Plan
-from .fusion import Group
-from .inspection.difference import relative_difference
-from .inspection.rehearsal import rehearse
-from .inspection.report import FusedGroup, Left, Report
-from .nn.fused import _ACTIVATIONS, FusedConv, FusedLayer, FusedLinear
-from .nn.quantized import QuantizedEmbedding, QuantizedLayer, QuantizedStack
-from .optimize import check_model, torchscript
-from .quantization.errors import layer_errors
+from .. import _C
+from ..capture import program, runner
+from ..capture.plan import Plan
+from ..fusion import Group
+from ..inspection.report import FusedGroup, Left, Report
+from ..nn.fused import _ACTIVATIONS, FusedConv, FusedLayer, FusedLinear
+from ..nn.quantized import QuantizedEmbedding, QuantizedLayer, QuantizedStack
+from ..optimize import torchscript
 
 _LAYERS: tuple[type, ...] = (*FusedConv._LAYERS, *FusedLinear._LAYERS, QuantizedLayer)
 _TAILS: tuple[type, ...] = (
@@ -27,6 +24,7 @@ _TAILS: tuple[type, ...] = (
 )
 _OVERRIDDEN = (
     nn.LayerNorm,
+    nn.RMSNorm,
     nn.MaxPool2d,
     nn.AdaptiveAvgPool2d,
     nn.MultiheadAttention,
@@ -41,49 +39,12 @@ _OVERRIDDEN = (
 _DO_NOTHING_IN_EVAL = (nn.Identity, nn.modules.dropout._DropoutNd)
 
 
-def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
-    """Reports what `optimize` fused, what it left and why.
-
-    Given the arguments of a call, it runs the model on them, and also reports the time of each
-    fused group, the difference from stock, and what rounding its input costs each quantized layer.
-    The model and the inputs are left as they were.
-    """
-    check_model("explain", model)
-    survey = _Survey(model)
-    quantized = layer_errors(model, inputs, keywords)
-    if not inputs and not keywords:
-        survey.walk(model)
-        return survey.report(quantized=quantized)
-
-    def timed_call(observer: context.Observer) -> tuple[Any, float]:
-        times: list[float] = []
-        with context.observed(observer):
-            return rehearse(model, inputs, keywords, times.append), times[0]
-
-    # The first call of each traces, packs and warms the caches. TorchScript spends one on profiling
-    # before that, and one on its plan.
-    warm_ups = 3 if list(torchscript.outermost(model)) else 1
-    expected = stock_seconds = None
-    with torchscript.on_stock_graphs(model) as has_stock:
-        for _ in range(warm_ups + 1 if has_stock else 0):
-            expected, stock_seconds = timed_call(context.run_as_stock)
-    for _ in range(warm_ups):
-        rehearse(model, inputs, keywords)
-    actual, seconds = timed_call(survey.observe)
-    return survey.report(
-        quantized=quantized,
-        seconds=seconds,
-        stock_seconds=stock_seconds,
-        difference=relative_difference(actual, expected) if has_stock else None,
-    )
-
-
 def _uses_batch(module: nn.Module) -> bool:
     is_norm = isinstance(module, nn.modules.batchnorm._BatchNorm)
     return is_norm and (module.training or module.running_mean is None)
 
 
-class _Survey:
+class Survey:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.names = {id(module): name for name, module in model.named_modules()}
@@ -177,7 +138,7 @@ class _Survey:
         )
 
     def _why_left(self, module: nn.Module) -> str:
-        if id(module) in self.refusals:
+        if id(module) in self.refusals and not isinstance(module, nn.RNNBase):
             return self.refusals[id(module)]
         if isinstance(module, _LAYERS):
             if runner.runner_of(module) is None:
@@ -189,9 +150,10 @@ class _Survey:
             return "it does not directly follow a convolution or linear layer in a traced block"
         if isinstance(module, _OVERRIDDEN):
             return "it joins no group; with aten_overrides, its usual inputs run on our kernels"
-        return "there is no kernel for this kind of layer"
+        return "it joins no group"
 
-    def report(self, **measured: Any) -> Report:
+    def report(self, on_our_kernels: set[int], **measured: Any) -> Report:
+        """The first has the ids of the modules that were seen to run a kernel of ours."""
         groups = [self._describe(group) for plan in self.plans.values() for group in plan.groups]
         for name, module in self.model.named_modules():
             if isinstance(module, FusedLayer) and (group := self._by_hand(name, module)):
@@ -213,9 +175,12 @@ class _Survey:
             if module._modules and not isinstance(module, _LAYERS + _TAILS):
                 if id(module) in self.refusals:
                     untraced.append(Left(name, kind, self.refusals[id(module)]))
-            elif name in fused and (
-                id(module) not in reasons or isinstance(module, _LAYERS) or _uses_batch(module)
-            ):
+            elif (
+                name in fused
+                and (
+                    id(module) not in reasons or isinstance(module, _LAYERS) or _uses_batch(module)
+                )
+            ) or (id(module) in on_our_kernels and not isinstance(module, _LAYERS)):
                 continue
             elif not isinstance(module, _DO_NOTHING_IN_EVAL) or module.training:
                 left.append(Left(name, kind, reasons.get(id(module)) or self._why_left(module)))

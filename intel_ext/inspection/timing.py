@@ -1,4 +1,4 @@
-"""Timing a call, and saying how far a benchmark has come."""
+"""Timing a call, and saying how far a measurement has come."""
 
 import statistics
 import sys

@@ -1,0 +1,121 @@
+"""The lean loop, and its ways to choose a token, give what transformers' own give."""
+
+import math
+
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from language_models import PROMPTS, build, generate
+from reference import assert_close
+from transformers.generation import logits_process
+
+from intel_ext import _C, llm
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+
+
+@st.composite
+def scores(draw):
+    torch.manual_seed(draw(st.integers(0, 2**31)))
+    values = torch.randn(draw(st.integers(1, 3)), draw(st.sampled_from([1, 5, 33, 700, 5000])))
+    values *= draw(st.sampled_from([0.01, 1, 4, 60]))
+    values = values.to(draw(st.sampled_from([torch.float32, torch.bfloat16]))).float()  # with ties
+    values[:, 1:][torch.rand(values[:, 1:].shape) < draw(st.sampled_from([0, 0.9]))] = -math.inf
+    return values
+
+
+@given(scores(), st.integers(1, 60))
+def test_top_k_and_the_likeliest_are_stocks(values, k):
+    assert torch.equal(_C.keep_top_k(values, k), logits_process.TopKLogitsWarper(k)(None, values))
+    assert _C.likeliest(values) == values.argmax(-1).tolist()
+
+
+@given(scores(), st.sampled_from([0.0, 0.31, 0.9, 0.999]))
+def test_top_p_is_stocks_but_for_the_rounding_of_a_sum(values, p):
+    ours = _C.drop_unlikely(values, 1 - p)
+    narrow, wide = (
+        logits_process.TopPLogitsWarper(min(1, max(0, p + slack)))(None, values)
+        for slack in (-2e-6, 2e-6)
+    )
+    # Stock's sort leaves it open which of equal scores go.
+    narrow, kept, wide = (scores.sort().values for scores in (narrow, ours, wide))
+    assert ((narrow <= kept) & (kept <= wide)).all()
+    assert ((ours == values) | (ours == -math.inf)).all()
+
+
+@given(scores(), st.integers(0, 700))
+def test_a_seed_gives_stocks_draws_and_leaves_the_generator_as_stock_does(values, earlier):
+    ours, stock = torch.Generator().manual_seed(earlier), torch.Generator().manual_seed(earlier)
+    for generator in (ours, stock):
+        torch.rand(earlier, generator=generator)
+    expected = torch.multinomial(values.softmax(-1), 1, generator=stock)
+    assert _C.draw_tokens(values, ours) == expected[:, 0].tolist()
+    assert torch.equal(ours.get_state(), stock.get_state())
+
+
+class Penalty(transformers.LogitsProcessor):
+    def __call__(self, input_ids, scores):
+        return scores.index_add(1, input_ids[0, -1:], torch.full((len(scores), 1), -3.0))
+
+
+class Until(transformers.StoppingCriteria):
+    def __call__(self, input_ids, scores, **keywords):
+        return input_ids[:, -1] % 7 == 0
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"do_sample": True, "top_k": 0},
+        {"do_sample": True, "top_p": 0.8, "top_k": 0, "repetition_penalty": 1.3},
+        {"do_sample": True, "temperature": 0.7, "top_p": 0.95, "top_k": 9, "min_p": 0.02},
+        {"do_sample": True, "num_beams": 2, "top_p": 0.99, "top_k": 20},
+        {"eos_token_id": list(range(20, 50))},
+        {"eos_token_id": list(range(20, 90)), "min_new_tokens": 4},
+        {"eos_token_id": list(range(20, 90)), "min_length": 8},
+        {"suppress_tokens": [*range(60), 999], "begin_suppress_tokens": list(range(60, 100))},
+        {"logits_processor": [Penalty()], "no_repeat_ngram_size": 2},
+        {"stopping_criteria": [Until()]},
+        {"stopping_criteria": [Until()], "eos_token_id": 119},
+        {"prefill_chunk_size": 2},
+    ],
+    ids=lambda settings: "+".join(settings),
+)
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+def test_the_loop_gives_stocks_text_scores_and_random_state(kind, settings):
+    model = build(kind)
+    results = [
+        (generate(m, output_scores=True, **settings), torch.get_rng_state())
+        for m in (llm.optimize(model), model)
+    ]
+    (ours, our_state), (stock, stock_state) = results
+    assert torch.equal(ours.sequences, stock.sequences) and torch.equal(our_state, stock_state)
+    assert type(ours) is type(stock) and ours.keys() == stock.keys()
+    our_scores, stock_scores = torch.stack(ours.scores), torch.stack(stock.scores)
+    assert torch.equal(our_scores.isinf(), stock_scores.isinf())
+    assert_close(our_scores.nan_to_num(neginf=0), stock_scores.nan_to_num(neginf=0))
+
+
+def ops_of(model):
+    settings = {"do_sample": True, "top_p": 0.9, "top_k": 50, "repetition_penalty": 1.2}
+    with torch.profiler.profile() as profile:
+        generate(model, tokens=3, **settings)
+    return {event.name for event in profile.events()}
+
+
+def test_sampling_sorts_nothing_and_other_models_keep_stocks_loop():
+    model, dear = build("llama"), {"aten::sort", "aten::topk", "aten::exponential_"}
+    fast = llm.optimize(model)
+    ops_of(fast)  # which checks our draws against stock's, once
+    assert not ops_of(fast) & dear
+    assert ops_of(model) >= dear
+
+
+def test_scores_that_are_not_numbers_raise_as_in_stock():
+    fast = llm.optimize(build("llama"))
+    fast.lm_head.weight[5, 0] = math.nan
+    with pytest.raises(RuntimeError, match="probability tensor"):
+        generate(fast, do_sample=True, top_p=0.9)
+    assert generate(fast, PROMPTS[:1], 1).sequences[0, -1] == 5

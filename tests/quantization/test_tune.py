@@ -1,0 +1,104 @@
+"""`tune`, and IPEX's `autotune`. Time is played by a count of bytes, so that no test is timed."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import intel_ext
+from intel_ext.inspection.difference import relative_rms
+from intel_ext.nn.quantized import QuantizedModule
+from intel_ext.quantization import Static, autotune, convert, prepare, search
+
+pytestmark = pytest.mark.usefixtures("no_grad")
+
+
+@pytest.fixture(autouse=True)
+def smaller_is_faster(monkeypatch):
+    def turn(self, model):
+        return sum(t.nbytes for t in (*model.parameters(), *model.buffers())) * 1e-9
+
+    monkeypatch.setattr(search.Search, "_turn", turn)
+
+
+def mlp(fragile=False):
+    model = nn.Sequential(*(m for _ in range(5) for m in (nn.Linear(256, 256), nn.Tanh()))).eval()
+    if fragile:  # the others of each group are lost beside a weight that meets a zero
+        model[0].weight[:, ::16] = 30
+    return model
+
+
+def batches(count=4):
+    return [torch.randn(16, 256).index_fill(1, torch.arange(0, 256, 16), 0) for _ in range(count)]
+
+
+def quantized(model):
+    return {n: m.scheme for n, m in model.named_modules() if isinstance(m, QuantizedModule)}
+
+
+@pytest.mark.parametrize(("budget", "scheme"), [(0.02, "int8"), (0.5, "int4")])
+def test_it_returns_the_fastest_within_the_budget_and_the_line_that_rebuilds_it(
+    capsys, budget, scheme
+):
+    model, inputs, (unseen,) = mlp(), batches(), batches(1)
+    tuned = intel_ext.tune(model, inputs, budget)
+    assert not quantized(model) and len(quantized(tuned)) == 5
+    assert all(scheme in own for own in quantized(tuned).values())
+    assert 0 < relative_rms(tuned(unseen), model(unseen)) <= budget
+    output = capsys.readouterr()
+    assert "trying Dynamic" in output.err and output.out.count("chosen") == 1
+    scope = {"intel_ext": intel_ext, "torch": torch, "model": model, "inputs": inputs}
+    exec(output.out.splitlines()[-1], scope)
+    assert torch.equal(scope["model"](unseen), tuned(unseen))
+
+
+def test_it_leaves_the_most_sensitive_layer_in_floats():
+    model, (unseen,) = mlp(fragile=True), batches(1)
+    tuned = intel_ext.tune(model, batches(), 0.02)
+    assert [*quantized(tuned)] == ["2", "4", "6", "8"]
+    assert relative_rms(tuned(unseen), model(unseen)) <= 0.02
+
+
+def test_if_nothing_qualifies_it_returns_the_float_model_and_says_so(capsys):
+    model, inputs = mlp(), batches(2)
+    tuned = intel_ext.tune(model, inputs, 1e-7)
+    assert "No lower precision keeps the budget" in capsys.readouterr().out
+    assert tuned is not model and relative_rms(tuned(inputs[0]), model(inputs[0])) < 1e-5
+
+
+def test_a_metric_takes_the_errors_place():
+    def metric(model):
+        return 1 - 0.5 * ("int4 weight" in quantized(model).values())
+
+    schemes = quantized(intel_ext.tune(mlp(fragile=True), batches(), metric=metric)).values()
+    assert len(schemes) == 5 and all("int8" in scheme for scheme in schemes)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((None,), "needs some batches"),
+        (([],), "needs some batches"),
+        (([torch.ones(2, 3)],), "batch 0 failed"),
+        ((batches(1), -1), "max_error must be"),
+        ((batches(1), 0.1, "top-1"), "metric must be"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        intel_ext.tune(mlp(), *arguments)
+
+
+@pytest.mark.parametrize("way", ["loader", "function", "prepared"])
+def test_autotune_gives_a_prepared_model_that_keeps_the_criterion(way):
+    model, x = mlp(fragile=True), torch.cat(batches())
+    data = {"calib_dataloader": DataLoader(TensorDataset(x, x[:, 0]), batch_size=16)}
+    tuned = autotune(
+        prepare(model, Static()) if way == "prepared" else model,
+        **{"calib_func": lambda m: m(x)} if way == "function" else data,
+        eval_func=lambda candidate: 1 - relative_rms(candidate(x), model(x)),
+        accuracy_criterion={"absolute": 0.04},
+    )
+    small = convert(tuned)
+    assert quantized(small) and "0" not in quantized(small)
+    assert relative_rms(small(x), model(x)) <= 0.04
