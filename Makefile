@@ -14,13 +14,22 @@ SANITIZED_TESTS = tests/ops/sanitized.py tests/ops/test_kernels.py tests/ops/tes
   tests/overrides/test_recurrent.py tests/overrides/test_backward_passes.py tests/optim/test_layerwise.py \
   tests/program \
   tests/ops/test_quantized_kernels.py tests/ops/test_int16.py tests/ops/test_volumes.py \
-  tests/llm/test_decoding.py
+  tests/ops/test_library_tile.py tests/llm/test_decoding.py
 
-.PHONY: build demo test check-full check-arm sanitize sanitize-kernels sanitize-threads test-gpu \
+.PHONY: build wheel demo test check-full check-arm sanitize sanitize-kernels sanitize-threads test-gpu \
   bench bench-gpu build-gpu docs lint format clean
 
 build: .venv/installed
 	$(BIN)/python setup.py --quiet build_ext --inplace
+
+# For the torch in .venv, whose libraries and OpenMP it leaves to torch.
+wheel: .venv/requirements
+	$(BIN)/pip install --quiet auditwheel patchelf
+	rm -rf build/wheel build/lib.* build/bdist.*
+	INTEL_EXT_DEVELOP=0 INTEL_EXT_NAME_TORCH=1 $(BIN)/pip wheel --no-build-isolation --no-deps \
+	  --wheel-dir build/wheel .
+	$(BIN)/auditwheel repair --wheel-dir dist --exclude 'libtorch*' --exclude 'libc10*' \
+	  --exclude 'libgomp*' --exclude 'libcuda*' build/wheel/*.whl
 
 demo: build
 	$(BIN)/python examples/demo.py
@@ -39,7 +48,9 @@ check-arm: .venv/requirements
 	$(BIN)/cmake -S tests/kernels -B build/arm -G Ninja -DCMAKE_SYSTEM_NAME=Linux \
 	  -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 	$(BIN)/cmake --build build/arm
-	qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/check
+	# With NEON's dot product, and without.
+	for cpu in neoverse-n1 cortex-a72; do \
+	  qemu-aarch64 -cpu $$cpu -L /usr/aarch64-linux-gnu build/arm/check || exit; done
 
 # A second copy of the package, built with AddressSanitizer and UBSan. Python is not, so GCC's
 # runtime is preloaded, and libstdc++ for it to find `throw` in. New memory is filled with NaN.

@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
@@ -23,32 +24,44 @@ import importlib.util, json, runpy
 folder = importlib.util.find_spec("torch").submodule_search_locations[0]
 print(json.dumps([folder, runpy.run_path(folder + "/version.py")["__version__"]]))
 """
+FIND_ARCHITECTURES = """
+import json, torch
+visible = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
+print(json.dumps([[f"sm_{a}{b}" for a, b in visible], torch._C._cuda_getArchFlags().split()]))
+"""
 
 
 def stop(message: str) -> SystemExit:
     return SystemExit(f"\nintel-ext: {message}\n")
 
 
-def find_torch() -> tuple[str, str]:
-    """The folder and the version of the torch to build for."""
+def ask_python(script: str) -> Any:
+    """The JSON that the Python which has torch prints, or None if the script fails."""
     python = os.environ.get("INTEL_EXT_PYTHON", sys.executable)
     # pip hides the target environment's packages from the build with these two variables.
     unhidden = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PYTHONNOUSERSITE")}
     for environment in (None, unhidden):
         found = subprocess.run(
-            [python, "-c", FIND_TORCH], env=environment, capture_output=True, check=False
+            [python, "-c", script], env=environment, capture_output=True, check=False
         )
         if found.returncode == 0:
-            folder, version = json.loads(found.stdout)
-            if tuple(map(int, version.split(".")[:2])) < OLDEST_TORCH:
-                oldest = ".".join(map(str, OLDEST_TORCH))
-                raise stop(f"this needs torch {oldest} or later, but torch {version} is installed.")
-            return folder, version
-    raise stop(
-        f"{python} has no torch to build against. Install torch first. If it is installed and your "
-        "installer hides it from builds, as uv does, pass --no-build-isolation or set "
-        "INTEL_EXT_PYTHON to the Python that has it."
-    )
+            return json.loads(found.stdout)
+    return None
+
+
+def find_torch() -> tuple[str, str]:
+    """The folder and the version of the torch to build for."""
+    if (found := ask_python(FIND_TORCH)) is None:
+        raise stop(
+            f"{os.environ.get('INTEL_EXT_PYTHON', sys.executable)} has no torch to build against. "
+            "Install torch first. If it is installed and your installer hides it from builds, as "
+            "uv does, pass --no-build-isolation or set INTEL_EXT_PYTHON to the Python that has it."
+        )
+    folder, version = found
+    if tuple(map(int, version.split(".")[:2])) < OLDEST_TORCH:
+        oldest = ".".join(map(str, OLDEST_TORCH))
+        raise stop(f"this needs torch {oldest} or later, but torch {version} is installed.")
+    return folder, version
 
 
 def check_compiler() -> None:
@@ -84,6 +97,16 @@ def cuda_architectures(listed: str) -> str:
     return ";".join(names)
 
 
+def usual_architectures(nvcc: str) -> str:
+    """The visible GPUs', or else torch's, as far as nvcc knows them. Newer ones compile the PTX."""
+    known = subprocess.run([nvcc, "--list-gpu-code"], capture_output=True, text=True, check=True)
+    for wanted in (*(ask_python(FIND_ARCHITECTURES) or ()), ["sm_80"]):
+        names = {name.rstrip("af") for name in wanted} & {*known.stdout.split()}
+        if numbers := sorted(int(name.removeprefix("sm_")) for name in names):
+            return " ".join(f"{number // 10}.{number % 10}" for number in numbers) + "+PTX"
+    raise ValueError("nvcc knows none of torch's architectures")
+
+
 def build_cuda(tree: Path, settings: dict[str, object], package: Path) -> str | None:
     """Returns why there is no CUDA library, if there is none."""
     wanted = os.environ.get("INTEL_EXT_CUDA", "")
@@ -99,7 +122,7 @@ def build_cuda(tree: Path, settings: dict[str, object], package: Path) -> str | 
         reason = "no nvcc was found"
     else:
         try:
-            listed = os.environ.get("TORCH_CUDA_ARCH_LIST") or "8.0 9.0+PTX"
+            listed = os.environ.get("TORCH_CUDA_ARCH_LIST") or usual_architectures(nvcc)
             own = {
                 "CMAKE_CUDA_COMPILER": nvcc,
                 "CMAKE_CUDA_ARCHITECTURES": cuda_architectures(listed),
@@ -144,4 +167,12 @@ class CMakeBuild(build_ext):
 
 if not sys.platform.startswith("linux"):
     raise stop(f"this runs on Linux only, and this system is {sys.platform}.")
-setup(ext_modules=[Extension("intel_ext._C", sources=[])], cmdclass={"build_ext": CMakeBuild})
+# A wheel to hand out says which torch it is for, as its version's local part.
+named = {}
+if os.environ.get("INTEL_EXT_NAME_TORCH") == "1":
+    named = {"egg_info": {"tag_build": f"+torch{find_torch()[1].partition('+')[0]}"}}
+setup(
+    ext_modules=[Extension("intel_ext._C", sources=[])],
+    cmdclass={"build_ext": CMakeBuild},
+    options=named,
+)

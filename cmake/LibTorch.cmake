@@ -22,6 +22,11 @@ function(intel_ext_import_libtorch)
     message(FATAL_ERROR "intel_ext found no lib/libtorch_cpu.so in any of '${folders}'. Add torch's "
                         "package folder or a libtorch folder to CMAKE_PREFIX_PATH.")
   endif()
+  # conda's package links to libraries in the environment's prefix, where the headers are too.
+  if(NOT EXISTS "${root}/include/ATen")
+    get_filename_component(library "${root}/lib/libtorch_cpu.so" REALPATH)
+    get_filename_component(root "${library}/../.." ABSOLUTE)
+  endif()
   set(INTEL_EXT_TORCH_DIR "${root}" PARENT_SCOPE)
 
   if(NOT TARGET intel_ext::libtorch)

@@ -1,9 +1,11 @@
 """The CPUs that this process may use: their cores, sockets and NUMA nodes, and the cgroup quota."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+
+from . import _C
 
 
 @dataclass(frozen=True)
@@ -58,21 +60,6 @@ def _text(path: Path) -> str:
         return ""
 
 
-def _quotas(root: Path) -> Iterator[float]:
-    """Of our cgroup and each one above it, in version 1 and 2."""
-    for line in _text(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        # A container may see only the end of the path, mounted as the top.
-        for group in (PurePosixPath(path), *PurePosixPath(path).parents):
-            folder = root / "sys/fs/cgroup" / controllers / group.relative_to("/")
-            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            limit = " ".join(_text(folder / name) for name in files).split()
-            if len(limit) == 2 and limit[0].isdecimal():
-                yield int(limit[0]) / int(limit[1])
-
-
 def read_topology(root: Path = Path("/"), allowed: Iterable[int] | None = None) -> Topology:
     """`allowed` defaults to the calling thread's affinity mask, which reflects its cpuset too."""
     system = root / "sys/devices/system"
@@ -89,4 +76,4 @@ def read_topology(root: Path = Path("/"), allowed: Iterable[int] | None = None) 
         socket = int(_text(folder / "physical_package_id") or 0)
         cpus.append(Cpu(cpu, min(siblings), socket, nodes.get(cpu, 0)))
     cpus.sort(key=lambda cpu: (cpu.socket, cpu.node, cpu.core, cpu.id))
-    return Topology(tuple(cpus), min(_quotas(root), default=None))
+    return Topology(tuple(cpus), _C.cpu_quota(str(root)))

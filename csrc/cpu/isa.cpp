@@ -6,10 +6,13 @@
 #include <cstdlib>
 #include <stdexcept>
 
+#include "cpu/library_tile.h"
 #include "cpu/quantized.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
 #endif
 
 namespace intel_ext::cpu {
@@ -81,6 +84,8 @@ const Target& choose_target() {
 }
 
 std::atomic<const Target*> active{nullptr};
+std::atomic<const LibraryTile*> library_tiles[kOperandKinds];
+std::atomic<bool> trusts_quads = true;
 
 }  // namespace
 
@@ -109,23 +114,21 @@ void select_target(const std::string& name) {
   active.store(&target);
 }
 
+void use_target(const Target& target) { active.store(&target); }
+
+void distrust_quads() { trusts_quads = false; }
+
+const LibraryTile* library_tile(Operands operands) { return library_tiles[int(operands)]; }
+
+void set_library_tile(Operands operands, const LibraryTile* tile) {
+  library_tiles[int(operands)] = tile;
+}
+
 #if defined(__x86_64__)
 // CPUID traps to the hypervisor in a virtual machine, so each answer is kept.
-bool has_amx_bf16() {
-  static const bool present = cpuid_bit(7, 0, edx, 22);
-  return present;
-}
-bool has_amx_fp16() {
-  static const bool present = cpuid_bit(7, 1, eax, 21);
-  return present;
-}
-bool has_amx_int8() {
-  static const bool present = cpuid_bit(7, 0, edx, 25);
-  return present;
-}
 bool has_vnni(bool wide) {
   static const bool on_512 = cpuid_bit(7, 0, ecx, 11), on_256 = cpuid_bit(7, 1, eax, 4);
-  return wide ? on_512 : on_256;
+  return (wide ? on_512 : on_256) && trusts_quads;
 }
 // Intel's cores have had two units for them since Skylake, and AMD's since Zen 3. Those brought
 // CLFLUSHOPT and VAES.
@@ -136,10 +139,14 @@ bool has_fast_short_products() {
 }
 #else
 bool has_fast_short_products() { return false; }
-bool has_vnni(bool) { return false; }
-bool has_amx_int8() { return false; }
-bool has_amx_bf16() { return false; }
-bool has_amx_fp16() { return false; }
+bool has_vnni(bool) {
+#if defined(__aarch64__)
+  static const bool present = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+  return present && trusts_quads;
+#else
+  return false;
+#endif
+}
 #endif
 
 }  // namespace intel_ext::cpu

@@ -29,10 +29,10 @@ bool target_is_capped();
 
 // For tests and benchmarks. Throws if the target is unknown or unsupported.
 void select_target(const std::string& name);
+void use_target(const Target& target);
 
-bool has_amx_bf16();
-bool has_amx_fp16();
-bool has_amx_int8();
+// From now on, `has_vnni` is false.
+void distrust_quads();
 
 }  // namespace intel_ext::cpu
 #pragma GCC visibility pop

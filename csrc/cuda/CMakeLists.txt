@@ -22,7 +22,8 @@ target_link_libraries(intel_ext_pt_cuda PRIVATE
 # Without FMA, boxes round as they do on the CPU. The other kernels wait on memory anyway.
 target_compile_options(intel_ext_pt_cuda PRIVATE -O2 "$<$<COMPILE_LANGUAGE:CUDA>:-fmad=false>")
 if(INTEL_EXT_DEVELOP)
+  # A stack frame or a spill is an error too.
   target_compile_options(intel_ext_pt_cuda PRIVATE
-    "$<IF:$<COMPILE_LANGUAGE:CUDA>,-Werror=all-warnings,-Wall;-Wextra;-Werror>")
+    "$<IF:$<COMPILE_LANGUAGE:CUDA>,-Werror=all-warnings;-Xptxas=--warn-on-local-memory-usage$<COMMA>--warn-on-spills$<COMMA>--warning-as-error,-Wall;-Wextra;-Werror>")
 endif()
 install(TARGETS intel_ext_pt_cuda LIBRARY DESTINATION lib)

@@ -96,7 +96,8 @@ struct Library {
   std::string (*obstacle)(int device);
 };
 
-// In simulation.cpp: a machine whose GPU 0 runs the kernels, and whose others are too old.
+// In simulation.cpp: a machine whose GPU 0 runs the kernels. GPU 1 is too old, and GPU 2 leaves out
+// a thread of each.
 extern const Library kSimulation;
 
 // In launch.cu, for the current device. Each returns null, or CUDA's words for what is wrong.

@@ -31,8 +31,10 @@ struct Warp {
 template <class Kind>
 constexpr int kUnitsInBlock = kBlockThreads / (kRunsInWarps<Kind> ? kWarp : 1);
 
+// Without the 1, ptxas spills in order to fit more blocks.
 template <class Kind>
-__global__ void __launch_bounds__(kBlockThreads) kernel(const Kind work, int64_t count) {
+__global__ void __launch_bounds__(kBlockThreads, 1)
+    kernel(const __grid_constant__ Kind work, int64_t count) {
   constexpr int64_t kUnits = kUnitsInBlock<Kind>;
   for (int64_t unit = blockIdx.x * kUnits + threadIdx.x / (kBlockThreads / kUnits); unit < count;
        unit += gridDim.x * kUnits) {

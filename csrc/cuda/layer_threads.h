@@ -7,6 +7,13 @@
 
 #include "cuda/elements.h"
 
+// A loop that stays rolled puts the arrays that it indexes in local memory.
+#ifdef __CUDA_ARCH__
+#define INTEL_EXT_UNROLLED _Pragma("unroll")
+#else
+#define INTEL_EXT_UNROLLED
+#endif
+
 namespace intel_ext::cuda {
 
 template <class Kind>
@@ -18,6 +25,7 @@ template <int kCount>
 struct Strip {
   INTEL_EXT_ANYWHERE Strip(const Epilogue& e, int64_t thread)
       : column(thread % (e.columns / kCount) * kCount), first_row(thread / (e.columns / kCount)) {
+    INTEL_EXT_UNROLLED
     for (int i = 0; i < kCount; ++i) {
       const int64_t c = column + i;
       scale[i] = value_or(e.norm_weight, c, 1);
@@ -40,6 +48,7 @@ INTEL_EXT_ANYWHERE void finish(const Epilogue& e, int64_t thread) {
     Floats<kCount> y = load<kCount>(e.sums, at), before = {}, after = {};
     if (e.before.data) before = load<kCount>(e.before, at);
     if (e.after.data) after = load<kCount>(e.after, at);
+    INTEL_EXT_UNROLLED
     for (int i = 0; i < kCount; ++i) {
       const float z = y.at[i] * s.scale[i] + s.shift[i] + before.at[i];
       const float value = activate(e.activation, z, s.alpha[i], e.beta).value;
@@ -59,6 +68,7 @@ INTEL_EXT_ANYWHERE void pass_back(const EpilogueGradient& g, int64_t thread) {
     Floats<kCount> d = load<kCount>(g.gradient, at), y = {}, after = {};
     if (e.sums.data) y = load<kCount>(e.sums, at);
     if (e.after.data) after = load<kCount>(e.after, at);
+    INTEL_EXT_UNROLLED
     for (int i = 0; i < kCount; ++i) {
       const float z = y.at[i] * s.scale[i] + s.shift[i];
       const Activated a = g.from_result ? from_result(e.activation, y.at[i], e.alpha, e.beta)
@@ -74,7 +84,9 @@ INTEL_EXT_ANYWHERE void pass_back(const EpilogueGradient& g, int64_t thread) {
     store(e.out, at, d);
     if (g.after_gradient.data) store(g.after_gradient, at, after);
   }
-  for (int kind = 0; g.totals && kind < 3; ++kind) {
+  if (!g.totals) return;
+  INTEL_EXT_UNROLLED
+  for (int kind = 0; kind < 3; ++kind) {
     for (int i = 0; i < kCount; ++i)
       g.totals[(s.first_row * 3 + kind) * e.columns + s.column + i] = totals[kind][i];
   }

@@ -23,14 +23,15 @@ struct PlayedWarp {
 };
 
 std::string obstacle(int device) {
-  return device == 0 ? "" : "no kernel image is available for execution on the device";
+  return device % 2 == 0 ? "" : "no kernel image is available for execution on the device";
 }
 
 void launch(const Work& work, int device) {
-  if (device != 0) throw std::runtime_error(obstacle(device));
+  if (device % 2) throw std::runtime_error(obstacle(device));
   std::visit(
-      [](const auto& kind) {
-        for (int64_t unit = count_of(kind) - 1; unit >= 0; --unit) run(kind, unit, PlayedWarp());
+      [&](const auto& kind) {
+        for (int64_t unit = count_of(kind) - 1; unit >= (device > 0); --unit)
+          run(kind, unit, PlayedWarp());
       },
       work);
 }

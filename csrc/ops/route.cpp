@@ -4,8 +4,10 @@
 #include <atomic>
 
 #include "cpu/table.h"
+#include "ops/amx.h"
 #include "ops/host.h"
 #include "ops/onednn.h"
+#include "ops/proofs.h"
 #include "ops/transposed.h"
 
 namespace intel_ext::ops {
@@ -14,14 +16,13 @@ namespace {
 std::atomic<std::optional<Route>> forced{std::nullopt};
 std::atomic<bool> forced_int16{false};
 
-bool has_amx(at::ScalarType dtype) {
-  return (dtype == at::kBFloat16 && cpu::has_amx_bf16()) ||
-         (dtype == at::kHalf && cpu::has_amx_fp16());
-}
+// Our drivers have no pairs of fp16 to give a tile.
+bool onednn_has_amx(at::ScalarType dtype) { return dtype == at::kHalf && has_amx(dtype); }
 
 // `onednn_fits` says whether oneDNN can take the shape at all.
 Route choose(const Layer& layer, bool onednn_fits, bool onednn_wins) {
   const at::ScalarType dtype = layer.compute_dtype();
+  uses_library_tile(cpu::Operands::bf16);  // which sets it up
   if (const auto route = forced.load()) {
     const bool runs = route != Route::onednn || (onednn_fits && onednn::computes_natively(dtype));
     return runs ? *route : Route::ours;
@@ -29,7 +30,7 @@ Route choose(const Layer& layer, bool onednn_fits, bool onednn_wins) {
   if (!layer.policy.auto_kernel || cpu::target_is_capped()) return Route::ours;
 #if !defined(__x86_64__)
   // Our portable kernels are not tuned for Arm, and torch's are.
-  if (dtype == at::kFloat) return Route::stock;
+  return Route::stock;
 #endif
   if (!onednn_wins || !onednn::computes_natively(dtype)) return Route::ours;
   return onednn_fits ? Route::onednn : Route::stock;
@@ -37,17 +38,13 @@ Route choose(const Layer& layer, bool onednn_fits, bool onednn_wins) {
 
 }  // namespace
 
-// AMX has several times the peak rate of AVX-512, and we have no kernel for it.
 Route linear_route(const Layer& layer) {
-  return choose(layer, true, has_amx(layer.compute_dtype()));
+  return choose(layer, true, onednn_has_amx(layer.compute_dtype()));
 }
 
-Route integer_route(bool onednn_fits) {
-  const auto route = forced.load();
-  const bool wanted =
-      route ? route == Route::onednn : cpu::has_amx_int8() && !cpu::target_is_capped();
-  return wanted && onednn_fits && onednn::computes_natively(at::kFloat) ? Route::onednn
-                                                                        : Route::ours;
+bool has_faster_tile(cpu::Dtype compute) {
+  return compute == cpu::Dtype::bf16 && kernels().native_bf16 &&
+         uses_library_tile(cpu::Operands::bf16);
 }
 
 bool takes_products(at::ScalarType dtype) {
@@ -69,7 +66,7 @@ Route convolution_route(const Layer& layer, const Geometry& g) {
     onednn_wins = dtype == at::kBFloat16 && filter.inputs >= 8;
   } else {
     // Groups that leave half a vector empty. Groups of 3: 12 against 19; of 24: 98 against 93.
-    onednn_wins = has_amx(dtype) || (g.groups > 1 && 2 * filter.outputs <= kernels().lanes);
+    onednn_wins = onednn_has_amx(dtype) || (g.groups > 1 && 2 * filter.outputs <= kernels().lanes);
   }
   const bool even_padding = g.padding.size() <= 2 || g.padding.slice(0, 2) == g.padding.slice(2);
   return choose(layer, weight.dim() == 4 && !g.transposed && even_padding, onednn_wins);
@@ -88,11 +85,14 @@ std::optional<cpu::Scaling> integer_scaling(const at::Tensor& weight, cpu::Dtype
                                             bool is_kept) {
   // Stock then rounds nothing but the result, which leaves no room for the error of integers.
   if (compute == cpu::Dtype::f16 && weight.scalar_type() == at::kHalf) return {};
+  if (has_faster_tile(compute)) return {};
+  prove_quads();
   if (!forced.load()) return is_kept ? cpu::Scaling::kept : cpu::Scaling::each_call;
   return forced_int16.load() ? std::optional(cpu::Scaling::forced) : std::nullopt;
 }
 
-void force_route(std::optional<Route> route, bool int16) {
+void force_route(std::optional<Route> route, bool int16, bool library_tile) {
+  force_library_tile(route ? std::optional(library_tile) : std::nullopt);
   forced.store(route);
   forced_int16.store(int16);
   ++route_changes();

@@ -26,7 +26,9 @@ INTEL_EXT_API bool packs_linear_weight(const at::Tensor& weight, at::ScalarType 
 
 // For tests and benchmarks: take this route wherever it can run, or choose again if there is none.
 // Our kernels then multiply 16-bit integers wherever they can if `int16`, and otherwise nowhere.
-INTEL_EXT_API void force_route(std::optional<Route> route, bool int16 = false);
+// The same goes for the tile of amx.h.
+INTEL_EXT_API void force_route(std::optional<Route> route, bool int16 = false,
+                               bool library_tile = false);
 
 // What the kernels' cost model may assume of 16-bit integers, or nothing if they are ruled out.
 std::optional<cpu::Scaling> integer_scaling(const at::Tensor& weight, cpu::Dtype compute,
@@ -38,7 +40,7 @@ std::atomic<int64_t>& route_changes();
 // How this thread's last convolution or linear layer made its sums.
 INTEL_EXT_API cpu::Method& last_method();
 
-// For a static or dynamic int8 layer.
-INTEL_EXT_API Route integer_route(bool onednn_fits);
+// Whether AMX makes direct products in this dtype faster than Winograd's or integers' would be.
+bool has_faster_tile(cpu::Dtype compute);
 
 }  // namespace intel_ext::ops

@@ -10,10 +10,12 @@
 namespace intel_ext::program {
 namespace {
 
-bool is_on_cpu(const IValue& value) {
+// `isTensorSubclassLike` takes the meta device for a subclass.
+bool is_dense(const IValue& value) {
   if (!value.isTensor()) return true;
   const at::Tensor& t = value.toTensor();
-  return t.is_cpu() && ops::is_strided(t) && !at::isTensorSubclassLike(t);
+  return ops::is_strided(t) &&
+         (t.is_meta() ? !t.key_set().has(c10::DispatchKey::Python) : !at::isTensorSubclassLike(t));
 }
 
 // Whether the input of this node is later multiplied by something that is made from its result.
@@ -32,6 +34,11 @@ bool feeds_a_gate(const Graph& graph, const Node& node) {
 
 }  // namespace
 
+bool is_for_a_device(c10::ArrayRef<IValue> inputs) {
+  return std::ranges::any_of(
+      inputs, [](const IValue& value) { return value.isTensor() && !value.toTensor().is_cpu(); });
+}
+
 Dispatched::Dispatched(Graph graph)
     : graph_(rewritten_for_gradients(std::move(graph))), lifetimes_(graph_) {
   for (const Node& node : graph_.nodes) {
@@ -44,7 +51,8 @@ Dispatched::Dispatched(Graph graph)
 }
 
 std::optional<Stack> Dispatched::run(c10::ArrayRef<IValue> inputs) const {
-  if (!has_all_twins_ || !std::ranges::all_of(inputs, is_on_cpu)) return {};
+  if (!has_all_twins_ || !std::ranges::all_of(inputs, is_dense)) return {};
+  const bool takes_rows = !is_for_a_device(inputs);
   const bool overrides_are_live = overrides::is_live(overrides::kStockOps);
   Stack values(graph_.literals.size()), stack;
   for (size_t i = 0; i < inputs.size(); ++i) values[graph_.inputs[i]] = inputs[i];
@@ -58,7 +66,7 @@ std::optional<Stack> Dispatched::run(c10::ArrayRef<IValue> inputs) const {
     for (size_t i = 0; i < graph_.nodes.size();) {
       const Node& node = graph_.nodes[i];
       ops::Emitter& emit = ops::Emitter::at_once();
-      const bool has_row = rows_[i] && (overrides_are_live || !node.op.is_override);
+      const bool has_row = takes_rows && rows_[i] && (overrides_are_live || !node.op.is_override);
       if (!has_row || !rows_[i](emit, gather(node.operands))) {
         if (node.replaces) {
           for (const Register r : lifetimes_.ended[i++]) values[r] = IValue();

@@ -7,6 +7,9 @@
 
 namespace intel_ext::program {
 
+// Whether a tensor among them is not on the CPU.
+bool is_for_a_device(c10::ArrayRef<IValue> inputs);
+
 class Dispatched {
  public:
   // `graph` has had no rewrites.

@@ -31,6 +31,9 @@ constexpr int kCallsToSitOut = 64;  // at first
 // Torch gives an op with fewer elements no threads.
 constexpr int64_t kMostSerialElements = at::internal::GRAIN_SIZE;
 
+// A later one that is not on the CPU makes the call decline.
+constexpr size_t kInputsAskedForDevice = 4;
+
 constexpr int64_t kMostSettledElements = 16 << 10;
 
 using Clock = std::chrono::steady_clock;
@@ -451,10 +454,11 @@ std::optional<Stack> Program::run(c10::ArrayRef<IValue> inputs,
   TORCH_CHECK(inputs.size() == graph_.inputs.size(), "intel_ext: expected ", graph_.inputs.size(),
               " inputs for a program, but got ", inputs.size());
   if (!may_run()) return {};
-  if (c10::GradMode::is_enabled() && (std::ranges::any_of(inputs, needs_gradient) ||
-                                      std::ranges::any_of(constants_, [&](Register r) {
-                                        return needs_gradient(*graph_.literals[r]);
-                                      }))) {
+  if (is_for_a_device(inputs.slice(0, std::min<size_t>(inputs.size(), kInputsAskedForDevice))) ||
+      (c10::GradMode::is_enabled() && (std::ranges::any_of(inputs, needs_gradient) ||
+                                       std::ranges::any_of(constants_, [&](Register r) {
+                                         return needs_gradient(*graph_.literals[r]);
+                                       })))) {
     std::optional<Stack> outputs = dispatched_ ? dispatched_->run(inputs) : std::nullopt;
     counts().dispatched.fetch_add(outputs.has_value(), std::memory_order_relaxed);
     return outputs;

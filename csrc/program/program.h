@@ -35,7 +35,7 @@ INTEL_EXT_API bool& shows_labels();
 class INTEL_EXT_API Program {
  public:
   // `shortcut` has the same inputs and outputs, and is tried first. `dispatched` takes the calls
-  // that need a gradient.
+  // that need a gradient, or are on another device.
   Program(Graph graph, bool in_script, std::unique_ptr<Program> shortcut = nullptr,
           std::unique_ptr<Dispatched> dispatched = nullptr);
   ~Program();

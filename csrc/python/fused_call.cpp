@@ -48,11 +48,6 @@ class QuantizedForm {
         stand_in_(ops::stand_in_weight(shape_, form.attr("dtype").cast<at::ScalarType>())) {}
 
   const at::Tensor& stand_in() const { return stand_in_; }
-  const char* route() const {
-    return !group_size_ && ops::integer_route(shape_.size() != 3) == ops::Route::onednn
-               ? "onednn"
-               : "intel_ext";
-  }
 
   std::optional<ops::QuantizedLayer> bind(const OptionalTensor* t, const ops::Layer& layer,
                                           const ops::Geometry& geometry) const {
@@ -175,7 +170,7 @@ class FusedCall {
   }
 
   std::string route(const at::Tensor& weight) const {
-    if (form_) return weight.is_cpu() ? form_->route() : "twin";
+    if (form_) return weight.is_cpu() ? "intel_ext" : "twin";
     if (groups_ <= 0 || weight.dim() != axes_ + 2) return "twin";
     ops::Layer wish = {{weight, weight, {}}, {}, policy()};
     int64_t written = written_;

@@ -4,11 +4,13 @@
 #include "cpu/quantized.h"
 #include "cpu/table.h"
 #include "ops/activations.h"
+#include "ops/amx.h"
 #include "ops/device/devices.h"
 #include "ops/onednn.h"
 #include "ops/route.h"
 #include "overrides/overrides.h"
 #include "python/bindings.h"
+#include "runtime/cores.h"
 #include "runtime/memory.h"
 #include "runtime/weight_cache.h"
 
@@ -17,12 +19,30 @@ namespace {
 
 void force_route(const std::optional<std::string>& name) {
   if (!name) return ops::force_route({});
-  TORCH_CHECK_VALUE(name == "intel_ext" || name == "int16" || name == "onednn" || name == "stock",
+  TORCH_CHECK_VALUE(name == "intel_ext" || name == "int16" || name == "tile" || name == "onednn" ||
+                        name == "stock",
                     "no route ", *name);
   ops::force_route(name == "onednn"  ? ops::Route::onednn
                    : name == "stock" ? ops::Route::stock
                                      : ops::Route::ours,
-                   name == "int16");
+                   name == "int16", name == "tile");
+}
+
+// For tests: until a target is selected, LayerNorm leaves out its bias.
+void spoil_kernel() {
+  static cpu::Target target;
+  static cpu::Kernels kernels;
+  static decltype(kernels.layer_norm) sound;
+  kernels = *(target = cpu::active_target()).kernels;
+  sound = std::exchange(
+      kernels.layer_norm,
+      [](const cpu::LayerNorm& norm, const cpu::Addends& addends, const cpu::Threads& threads) {
+        cpu::LayerNorm spoiled = norm;
+        spoiled.bias = nullptr;
+        sound(spoiled, addends, threads);
+      });
+  target.kernels = &kernels;
+  cpu::use_target(target);
 }
 
 std::optional<const char*> take_last_method() {
@@ -64,7 +84,10 @@ PYBIND11_MODULE(_C, module) {
   module.def("active_target", [] { return cpu::active_target().name; });
   module.def("select_target", cpu::select_target);
   module.def("has_vnni", cpu::has_vnni);
-  module.def("has_amx", cpu::has_amx_bf16);
+  module.def("has_amx", ops::has_amx);
+  module.def("spoil_kernel", spoil_kernel);
+  module.def("spoil_library_tile", ops::spoil_library_tile);
+  module.def("cpu_quota", cpu_quota);
   module.def("stock_is_native", ops::onednn::computes_natively);
   module.def("force_route", force_route);
   module.def("take_last_method", take_last_method);

@@ -8,6 +8,8 @@
 namespace intel_ext {
 namespace {
 
+using namespace std::string_literals;
+
 constexpr double kUnlimited = CPU_SETSIZE;
 
 // Version 2 has both numbers in one file. For no limit it says "max", and version 1 says -1.
@@ -22,10 +24,12 @@ double quota_in(const std::string& folder, bool is_version_2) {
   return quota > 0 && period > 0 ? quota / period : kUnlimited;
 }
 
-// In CPU seconds a second, of our cgroup and each one above it.
-double quota() {
+}  // namespace
+
+// A container may see only the end of its path, mounted as the top.
+std::optional<double> cpu_quota(const std::string& root) {
   double least = kUnlimited;
-  std::ifstream groups("/proc/self/cgroup");
+  std::ifstream groups(root + "/proc/self/cgroup");
   for (std::string id, controllers, path; std::getline(groups, id, ':') &&
                                           std::getline(groups, controllers, ':') &&
                                           std::getline(groups, path);) {
@@ -33,14 +37,15 @@ double quota() {
       continue;
     for (path += '/'; path.find('/') != std::string::npos;) {
       path.resize(path.rfind('/'));
-      least =
-          std::min(least, quota_in("/sys/fs/cgroup/" + controllers + path, controllers.empty()));
+      // Version 1's folder has its controllers in either order, or is linked as each of them.
+      for (const std::string& mount : {controllers, "cpu"s, "cpu,cpuacct"s, "cpuacct,cpu"s}) {
+        const std::string folder = root + "/sys/fs/cgroup/" + mount + path;
+        least = std::min(least, quota_in(folder, controllers.empty()));
+      }
     }
   }
-  return least;
+  return least < kUnlimited ? std::optional(least) : std::nullopt;
 }
-
-}  // namespace
 
 void CoreCensus::add_this_thread() {
   cpu_set_t own = {};
@@ -51,7 +56,7 @@ void CoreCensus::add_this_thread() {
 }
 
 int CoreCensus::count() const {
-  static const int allowed = std::ceil(quota());
+  static const int allowed = std::ceil(cpu_quota("").value_or(kUnlimited));
   return std::min(allowed, is_complete_ ? CPU_COUNT(&cores_) : allowed);
 }
 

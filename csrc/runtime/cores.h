@@ -4,8 +4,13 @@
 #include <sched.h>
 
 #include <mutex>
+#include <optional>
+#include <string>
 
 namespace intel_ext {
+
+// In CPU seconds a second: the least of our cgroup's and of those above it, in version 1 or 2.
+__attribute__((visibility("default"))) std::optional<double> cpu_quota(const std::string& root);
 
 // Threads may each be pinned, so each is asked for its own cores.
 class CoreCensus {

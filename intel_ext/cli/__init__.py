@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from .._version import __version__
-from . import bench, info, run
+from . import bench, check, info, run
 from .models import ModelError
 from .placement import LaunchError
 
@@ -14,7 +14,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="intel-ext", description="Fast PyTorch models on CPUs.")
     parser.add_argument("--version", action="version", version=f"intel-ext {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, command in (("info", info), ("bench", bench), ("run", run)):
+    for name, command in (("info", info), ("check", check), ("bench", bench), ("run", run)):
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         if command is not run:
             subparser.add_argument("--json", action="store_true", help="print the result as JSON")

@@ -5,6 +5,7 @@ import importlib
 import json
 import platform
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -47,10 +48,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """There are none but --json."""
 
 
-def run(options: argparse.Namespace) -> None:
+def facts() -> dict[str, Any]:
     build = importlib.import_module("intel_ext._build_info")
     targets = {name: runs for name, runs in _C.targets().items() if name != "wide"}
-    facts = {
+    return {
         "intel_ext": __version__,
         "cpu": cpu_name(),
         "threads": torch.get_num_threads(),
@@ -58,7 +59,7 @@ def run(options: argparse.Namespace) -> None:
         "targets_supported": [name for name, runs in targets.items() if runs],
         "targets_built": list(targets),
         "vnni": _C.active_target() != "portable" and _C.has_vnni("512" in _C.active_target()),
-        "amx": _C.has_amx(),
+        "amx": _C.has_amx(torch.bfloat16),
         "cuda": _routes("cuda", build.CUDA),
         "xpu": _routes("xpu", "there are none"),
         "torch": str(torch.__version__),
@@ -67,9 +68,12 @@ def run(options: argparse.Namespace) -> None:
         "python": platform.python_version(),
         "location": str(Path(__file__).parents[1]),
     }
+
+
+def run(options: argparse.Namespace) -> None:
     if options.json:
-        print(json.dumps(facts, indent=2))
+        print(json.dumps(facts(), indent=2))
         return
-    for key, value in facts.items():
+    for key, value in facts().items():
         label = key if key == "intel_ext" else key.replace("_", " ")
         print(f"{label:19}{', '.join(value) if isinstance(value, list) else value}")

@@ -107,6 +107,7 @@ class Report:
             f"Instruction set {self.isa}, computing in {self.dtype or 'the dtype of the weights'}",
             f"Memory added: {self.bytes_added / 1e6:.1f} MB (weights are packed on first use)",
         ]
+        lines += sorted({f"Route: {g.kernel}" for g in self.fused if g.kernel.startswith("twin")})
         if self.seconds is not None and self.stock_seconds is not None:
             other = "layer by layer" if self.quantized else "stock"
             lines.append(

@@ -17,10 +17,10 @@ def clear_progress() -> None:
         progress("")
 
 
-def turn(call: Callable[[], Any]) -> float:
-    """The median time of as many calls as fit in a tenth of a second."""
+def turn(call: Callable[[], Any], seconds: float = 0.1) -> float:
+    """The median time of as many calls as fit."""
     times: list[float] = []
-    while sum(times) < 0.1:
+    while sum(times) < seconds:
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)

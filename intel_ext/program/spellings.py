@@ -182,6 +182,11 @@ def _attribute(builder: Builder, tensor: Any, name: str) -> Any:
     return call(builder, "numpy_T" if name == "T" else name, tensor)
 
 
+@_spells_wrapper(F.grouped_mm)
+def _grouped_product(builder: Builder, name: str, *arguments: Any) -> Any:
+    return call(builder, "_grouped_mm", *arguments)
+
+
 @_spells(unpack)
 def _unpack(builder: Builder, sequence: Any, count: int) -> Any:
     if type(sequence) is tuple:
@@ -198,7 +203,8 @@ def _check(builder: Builder, value: Any, question: Any, answer: Any) -> None:
         name = question.__reduce__()[1][0]
         if name != "device":
             return builder.check(_attribute(builder, value, name), answer)
-        return require(is_tensor(value) and answer.type == "cpu")  # as all of a program's are
+        require(is_tensor(value))
+        return builder.check(builder.add("prim::device", [value], Type.INT)[0], answer)
     if question is bool and is_tensor(value):
         value = call(builder, "is_nonzero", value)
     elif question is bool and type_of(value) is not Type.BOOL:

@@ -87,8 +87,16 @@ def test_a_machine_that_hides_its_topology_has_one_node_of_plain_cores(tmp_path)
             "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": 425000,
             "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": 50000,
         },
+        *(
+            {
+                "proc/self/cgroup": "4:cpu,cpuacct:/docker/a1",
+                f"sys/fs/cgroup/{mount}/docker/a1/cpu.cfs_quota_us": 425000,
+                f"sys/fs/cgroup/{mount}/docker/a1/cpu.cfs_period_us": 50000,
+            }
+            for mount in ("cpu", "cpuacct,cpu")
+        ),
     ],
-    ids=["v2", "v1"],
+    ids=["v2", "v1", "v1 as cpu", "v1 in the other order"],
 )
 def test_a_quota_limits_threads_and_instances(machine, files):
     topology = machine("two sockets", files=files)

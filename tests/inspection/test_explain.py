@@ -45,7 +45,13 @@ def test_with_inputs_it_measures_and_changes_nothing():
     torch.testing.assert_close(optimized.state_dict(), model.state_dict(), rtol=0, atol=0)
 
     assert json.loads(json.dumps(report.to_dict()))["fused"][0]["module"] == "FusedConv"
-    for part in ("5 fused groups", "Difference from stock", "stem.*", " ms", "Where the time goes"):
+    for part in (
+        "5 fused groups",
+        "Difference from stock",
+        "batch_norm",
+        " ms",
+        "Where the time goes",
+    ):
         assert part in str(report)
 
 

@@ -24,6 +24,7 @@ with_kernels = devices.fixture("simulated cuda", "cuda")
 real = devices.fixture(*devices.REAL)
 cuda = devices.fixture("cuda")
 old_gpu = devices.fixture(devices.OLD_GPU)
+faulty_gpu = devices.fixture(devices.FAULTY_GPU)
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 
@@ -238,6 +239,16 @@ def test_a_gpu_that_cannot_run_our_kernels_gets_stock_ops(old_gpu, capfd, recwar
     told = capfd.readouterr().err + "".join(str(warning.message) for warning in recwarn)
     assert told.count("stock ops on cuda:1") == 1
     assert "twin (our kernels: no kernel image" in str(intel_ext.explain(model, x))
+
+
+def test_a_gpu_whose_kernels_err_gives_right_answers_and_one_notice(faulty_gpu, capfd, recwarn):
+    stock, x = net(), image()
+    model = intel_ext.optimize(stock)
+    for _ in range(2):
+        assert_same(model(x), stock(x))
+    told = capfd.readouterr().err + "".join(str(warning.message) for warning in recwarn)
+    assert told.count("stock ops on cuda:2") == 1
+    assert "wrong answer on a small input" in told
 
 
 @pytest.mark.filterwarnings("ignore:intel_ext runs stock ops")

@@ -180,16 +180,12 @@ def test_each_piece_of_a_long_row_is_smoothed_by_its_own_factors(target):
     check(call | {"input": near(levels) / 64 / smoothing}, levels / 64, weight, {}, {})
 
 
-# Without VNNI, oneDNN's products saturate unless there is headroom.
 @pytest.mark.parametrize("case", [static_linear, static_convolution, dynamic_linear])
 @settings(max_examples=25)
 @given(data=st.data())
-def test_int8_layers_match_stock_through_onednn(route, case, data):
-    route("onednn")
-    with torch.profiler.profile() as profile:
-        case(data, (31,))
-    used = any(event.name.startswith("onednn::q") for event in profile.events())
-    assert used or case is static_convolution  # not for one axis, or uneven padding
+def test_int8_layers_match_stock_on_the_librarys_tile(route, case, data):
+    route("tile")
+    case(data, (31, 127))
 
 
 @settings(max_examples=100)

@@ -20,6 +20,22 @@ def test_torchs_list_of_architectures_is_honoured(script):
 
 
 @pytest.mark.parametrize(
+    ("found", "expected"),
+    [
+        ([["sm_86"], ["sm_75", "sm_90"]], "8.6+PTX"),
+        ([[], ["sm_70", "sm_90a", "sm_75", "sm_100", "compute_100"]], "7.5 9.0 10.0+PTX"),
+        ([["sm_130"], ["sm_75"]], "7.5+PTX"),
+    ],
+)
+def test_it_builds_for_the_visible_gpu_or_else_for_torchs_list(script, tmp_path, found, expected):
+    nvcc = tmp_path / "nvcc"
+    nvcc.write_text("#!/bin/sh\necho sm_75 sm_86 sm_90 sm_100")
+    nvcc.chmod(0o755)
+    script["usual_architectures"].__globals__["ask_python"] = lambda text: found
+    assert script["usual_architectures"](nvcc) == expected
+
+
+@pytest.mark.parametrize(
     ("has_cuda", "environment", "reason"),
     [
         (False, {}, "this torch has no CUDA"),

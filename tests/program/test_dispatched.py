@@ -136,3 +136,11 @@ def test_a_mean_that_feeds_no_gate_has_a_dense_gradient():
     x = torch.randn(2, 3, 4, 4).to(memory_format=torch.channels_last).requires_grad_()
     (gradient,) = torch.autograd.grad(intel_ext.optimize(Apart(4, ""))(x)[0].sum(), x)
     assert 0 not in gradient.stride()
+
+
+def test_a_call_on_another_device_is_dispatched_too(no_grad):
+    model = intel_ext.optimize(Rotates(8, True).to("meta"))
+    inputs = [torch.empty(shape, device="meta") for shape in [(2, 5, 3, 9), *[(1, 1, 5, 8)] * 2]]
+    with counted() as counts:
+        result = model(*inputs)
+    assert counts.dispatched == 1 and result.is_meta and result.shape == (2, 3, 5, 8)

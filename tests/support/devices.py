@@ -12,6 +12,8 @@ REAL = ["cuda", "xpu"]
 SIMULATED = ["simulated cuda", "simulated xpu", "simulated mps"]
 # The simulated machine's second GPU cannot run our kernels.
 OLD_GPU = "simulated cuda:1"
+# Its third runs them, and leaves out a thread of each.
+FAULTY_GPU = "simulated cuda:2"
 
 
 def use(name):

@@ -149,6 +149,7 @@ at::Tensor input_gradient(const LayerBackward& b, const ConvolutionShape& s, boo
 
 // As [output][tap][input], or undefined if the direct product is better.
 at::Tensor winograd_weight_gradient(const at::Tensor& gradient, cpu::Convolution c) {
+  if (has_faster_tile(c.filter.compute)) return {};
   const cpu::Kernels& k = kernels();
   const int64_t pieces = k.weight_gradient_pieces(c, threads());
   if (pieces == 0) return {};

@@ -9,6 +9,7 @@
 
 #include "ops/device/layers.h"
 #include "ops/host.h"
+#include "ops/proofs.h"
 #include "ops/route.h"
 
 namespace intel_ext::ops {
@@ -16,9 +17,12 @@ namespace {
 
 // A loaded library, and what it said of each GPU: one machine may have both old and new ones.
 struct Kernels {
-  const std::string& obstacle(c10::DeviceIndex index) {
+  const std::string& obstacle(c10::DeviceIndex index, c10::Device memory) {
     Verdict& verdict = verdicts[index];
-    std::call_once(verdict.asked, [&] { verdict.obstacle = library.load()->obstacle(index); });
+    std::call_once(verdict.asked, [&] {
+      verdict.obstacle = library.load()->obstacle(index);
+      if (verdict.obstacle.empty()) verdict.obstacle = device_fault(*library, index, memory);
+    });
     return verdict.obstacle;
   }
 
@@ -66,7 +70,8 @@ struct Place {
 
   const std::string& obstacle() const {
     if (!kernels->library) load_device_library(device.type());
-    return kernels->library ? kernels->obstacle(device.index())
+    return kernels->library ? kernels->obstacle(device.index(),
+                                                kernels == &simulated_kernels ? c10::kCPU : device)
                             : find_device(device.type())->failure;
   }
 

@@ -86,11 +86,4 @@ void check_experts(const QuantizedExperts& experts);
 // Nothing for operands that the kernel does not take.
 OptionalTensor experts_cpu(const QuantizedExperts& experts, Emitter& emit);
 
-namespace onednn {
-// The sums of products of `bytes` less `zero`, in float32 with channels innermost. `shape` is null
-// for a linear layer.
-at::Tensor integer_sums(const at::Tensor& bytes, int64_t zero, const QuantizedWeight& weight,
-                        const ConvolutionShape* shape);
-}  // namespace onednn
-
 }  // namespace intel_ext::ops

@@ -4,10 +4,12 @@
 
 #include "cpu/quantized.h"
 #include "cpu/table.h"
+#include "ops/amx.h"
 #include "ops/bound_epilogue.h"
 #include "ops/host.h"
 #include "ops/layout.h"
 #include "ops/packed_layer.h"
+#include "ops/proofs.h"
 #include "ops/quantized/call.h"
 #include "runtime/memory.h"
 #include "runtime/weight_cache.h"
@@ -31,6 +33,8 @@ const cpu::Grid* checked(const cpu::Grid* grid) {
 }
 
 bool fits_kernels(const QuantizedLayer& q, const Layer& layer, at::SymIntArrayRef result) {
+  prove_quads();
+  uses_library_tile(cpu::Operands::bytes);  // which sets it up
   bool fits = has_kernels(q.float_dtype()) &&
               (q.weight.group_size || q.weight.length() <= cpu::kMostIntegerInputs);
   const auto check = [&](const char* name, const at::Tensor& t) {
@@ -86,13 +90,11 @@ void launch_integers(const QuantizedLayer& q, cpu::IntegerConvolution c, const T
   if (!sums.defined()) {
     survey = survey_of(w, c.weight, emit);
   } else {
-    // A common zero has been taken off. Zeros for each row are left to us, and a last row of ones
-    // has given the sum of each output's levels.
+    // The zero has been taken off, so the sum of each output's levels does not count.
     c.sums = data_of<float>(sums);
     survey = emit.result({w.shape[0] + 1}, at::kInt);
-    emit.launch([to = survey.mutable_data_ptr<int32_t>(), count = w.shape[0],
-                 totals = c.outliers ? c.sums + sums.numel() - w.shape[0] : nullptr] {
-      for (int64_t i = 0; i < count; ++i) to[i + 1] = totals ? totals[i] : 0;
+    emit.launch([to = survey.mutable_data_ptr<int32_t>(), count = survey.numel()] {
+      std::fill_n(to, count, 0);
     });
   }
   c.survey = data_of<cpu::Survey>(survey);
@@ -106,7 +108,7 @@ void launch_integers(const QuantizedLayer& q, cpu::IntegerConvolution c, const T
 void integer_linear(const QuantizedLayer& q, const at::Tensor& rows, const Tail& tail,
                     Emitter& emit) {
   const int64_t count = rows.size(0), inputs = rows.size(1);
-  const bool dynamic = q.rounding == "dynamic", theirs = integer_route(true) == Route::onednn;
+  const bool dynamic = q.rounding == "dynamic";
   const at::Tensor grids = dynamic ? emit.result({count, 2}, at::kFloat) : *q.input_grid;
   const cpu::Grid* grid = dynamic ? nullptr : data_of<cpu::Grid>(grids);
   at::Tensor bytes = rows, lists;
@@ -114,13 +116,12 @@ void integer_linear(const QuantizedLayer& q, const at::Tensor& rows, const Tail&
   const auto outliers = dynamic ? static_cast<cpu::Outlier*>(lists.mutable_data_ptr()) : nullptr;
   if (rows.scalar_type() != at::kByte) {
     // Rows a power of two apart would share the cache's sets.
-    const int64_t stride = inputs + (inputs % 512 == 0 && !theirs ? 64 : 0);
-    bytes = emit.result({count + (theirs && dynamic), inputs}, {stride, 1}, at::kByte);
+    const int64_t stride = inputs + (inputs % 512 == 0 ? 64 : 0);
+    bytes = emit.result({count, inputs}, {stride, 1}, at::kByte);
     round_input({rows_of(rows), count, inputs, data_of<float>(q.smoothing),
                  bytes.mutable_data_ptr<uint8_t>(), stride, grid,
                  dynamic ? static_cast<cpu::Grid*>(grids.mutable_data_ptr()) : nullptr, outliers},
                 emit);
-    if (theirs && dynamic) bytes.select(0, count).fill_(1);
   }
   cpu::IntegerConvolution c = {};
   c.input = data_of<uint8_t>(bytes);
@@ -128,12 +129,7 @@ void integer_linear(const QuantizedLayer& q, const at::Tensor& rows, const Tail&
   c.width = {count, count, 1, 1, 0, 1, bytes.stride(0)};
   c.grid = data_of<cpu::Grid>(grids);
   c.outliers = outliers;
-  if (theirs) emit.once();
-  launch_integers(
-      q, c, tail,
-      theirs ? onednn::integer_sums(bytes, grid ? checked(grid)->zero : 0, q.weight, nullptr)
-             : at::Tensor(),
-      emit);
+  launch_integers(q, c, tail, {}, emit);
 }
 
 // The sums of the levels' products, or undefined unless Winograd's floats are faster than bytes.
@@ -141,6 +137,7 @@ at::Tensor winograd_sums(const QuantizedLayer& q, const at::Tensor& bytes,
                          const ConvolutionShape& shape, at::IntArrayRef sizes, Emitter& emit) {
   // Bytes are half again as fast as 16-bit integers, and the floats take two more passes.
   constexpr double kBytesOverShorts = 1.5, kMargin = 1.2;
+  if (uses_library_tile(cpu::Operands::bytes)) return {};
   const QuantizedWeight& w = q.weight;
   cpu::Convolution c = describe_convolution(bytes, w.shape, sizes, shape, w.groups, at::kFloat);
   c.input_dtype = cpu::Dtype::f32;
@@ -196,13 +193,7 @@ void integer_convolution(const QuantizedLayer& q, const ConvolutionShape& shape,
   c.batch_stride = bytes.numel() / c.batch;
   c.width = axis(shape.axes - 1, bytes.size(1));
   c.height = axis(shape.axes - 2, bytes.size(1) * c.width.input);
-  const bool theirs =
-      integer_route(shape.axes == 2 && shape.leading == shape.trailing) == Route::onednn;
-  if (theirs) emit.once();
-  launch_integers(q, c, tail,
-                  theirs ? onednn::integer_sums(bytes, checked(c.grid)->zero, q.weight, &shape)
-                         : winograd_sums(q, bytes, shape, out.sizes(), emit),
-                  emit);
+  launch_integers(q, c, tail, winograd_sums(q, bytes, shape, out.sizes(), emit), emit);
 }
 
 cpu::WeightOnlyLinear weight_only(const QuantizedLayer& q, const at::Tensor& rows) {

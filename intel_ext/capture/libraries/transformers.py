@@ -3,6 +3,7 @@
 If a release makes one of these otherwise, the models that use it are traced from further down.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,6 +25,11 @@ def _is_tracing(world: World) -> StandIn:
         return False
 
     return StandIn(import_utils.is_tracing, call=answer)
+
+
+def _constant(function: Callable[..., bool]) -> tuple[object, Callable[[World], StandIn]]:
+    """Of a function whose answer is settled for the process."""
+    return function, lambda world: StandIn(function, call=function)
 
 
 def _collector(world: World) -> StandIn:
@@ -68,6 +74,8 @@ INTERFACES = Interfaces(
     modelled=[
         (import_utils.is_tracing, _is_tracing),
         (_PADDING_ADVICE, lambda world: StandIn(_PADDING_ADVICE, call=lambda *args: None)),
+        _constant(import_utils.is_torch_less_or_equal),
+        _constant(import_utils.is_torch_greater_or_equal),
         (_COLLECTOR, _collector),
         (_REGISTRY, _registry),
     ],

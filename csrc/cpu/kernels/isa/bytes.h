@@ -15,8 +15,15 @@ inline constexpr bool kHasPairProducts = true;
 inline constexpr bool kHasPairProducts = false;
 #endif
 
-// Whether to use `add_quads`. Where there are no pair products, its portable form stands in.
-inline bool uses_quads() { return !kHasPairProducts || has_vnni(kLanes == 16); }
+// NEON's dot product of bytes, which only some of Arm's CPUs have.
+#if defined(__aarch64__) && !defined(INTEL_EXT_WIDE)
+inline constexpr bool kHasDots = true;
+#else
+inline constexpr bool kHasDots = false;
+#endif
+
+// Whether to use `add_quads`. Where no CPU has an instruction for it, its portable form stands in.
+inline bool uses_quads() { return !(kHasPairProducts || kHasDots) || has_vnni(kLanes == 16); }
 
 INTEL_EXT_INLINE Ints load_ints(const void* from) { return (Ints)load(from); }
 
@@ -124,12 +131,22 @@ INTEL_EXT_INLINE Ints quad_products(Ints u, Ints s) {
          widen_pairs(pair_products(u & ~0x00ff00ff, s));
 }
 
-// VNNI. As assembly it needs no compiler flag, and so no target of its own.
+// VNNI, or NEON's dot product. As assembly it needs no compiler flag, and so no target of its own.
+template <bool kBelow128 = false>
 INTEL_EXT_INLINE Ints add_quads(Ints sum, Ints u, Ints s) {
 #if INTEL_EXT_AVX512
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(u), "v"(s));
 #elif INTEL_EXT_AVX2
   asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(u), "x"(s));
+#elif defined(__aarch64__)
+  // It takes signed bytes, and so u as (u - 128) - -128.
+  const auto add_dots = [](Ints total, Ints a, Ints b) INTEL_EXT_ALWAYS {
+    asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(total) : "w"(a), "w"(b));
+    return total;
+  };
+  const Ints lowest = (Ints)(Bits{} + 0x80808080);
+  sum =
+      kBelow128 ? add_dots(sum, u, s) : add_dots(sum, u ^ lowest, s) - add_dots(Ints{}, lowest, s);
 #else
   sum += quad_products(u, s);
 #endif

@@ -1,5 +1,7 @@
 #include "cpu/kernels/matmul/integer_tile.h"
 
+#include "cpu/kernels/matmul/library_tiles.h"
+
 namespace intel_ext::cpu::INTEL_EXT_TARGET {
 namespace {
 
@@ -104,10 +106,11 @@ void multiply_panels(const IntegerStrip& s, int64_t panel = 0) {
 }  // namespace
 
 void multiply(const IntegerStrip& strip) {
-  if constexpr (kHasPairProducts) {
+  if (multiply_in_library(strip)) return;
+  if constexpr (kHasPairProducts || kHasDots) {
     if (!uses_quads()) {
-      return strip.has_headroom ? multiply_panels<Form::headroom>(strip)
-                                : multiply_panels<Form::widened>(strip);
+      return strip.has_headroom && kHasPairProducts ? multiply_panels<Form::headroom>(strip)
+                                                    : multiply_panels<Form::widened>(strip);
     }
   }
   multiply_panels<Form::quads>(strip);

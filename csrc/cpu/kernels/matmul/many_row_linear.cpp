@@ -9,6 +9,7 @@
 #include "cpu/kernels/matmul/epilogue.h"
 #include "cpu/kernels/matmul/scaled_linear.h"
 #include "cpu/kernels/matmul/strips.h"
+#include "cpu/library_tile.h"
 
 namespace intel_ext::cpu::INTEL_EXT_TARGET {
 namespace {
@@ -28,6 +29,9 @@ struct Plan {
         step_elements(scaled ? 2 : kStepBytes / size_of(dtype)),
         steps(ceil_div(l.inputs, step_elements)),
         strips(stage, kStrip),
+        band(!scaled && library_tile(uses_pairs(l.compute) ? Operands::bf16 : Operands::f32)
+                 ? kStrip
+                 : kBand),
         stage_weights(l.weight.dtype != dtype || l.compute != dtype || l.inputs % step_elements) {
     workers = workers_for(threads, double(strips.outputs) * steps * (ceil_div(l.rows, kLanes) + 1));
     // A block's panels should fill half of L2 at most. 64 rows are the fewest that keep the
@@ -51,6 +55,7 @@ struct Plan {
   int64_t step_elements;
   int64_t steps;
   Strips strips;
+  int64_t band;        // a library's tiles have 16 rows
   bool stage_weights;  // they need converting, or a zero to complete their last pair
   int workers;
   int64_t block_rows;
@@ -66,7 +71,7 @@ class Worker {
       take(panels_, plan.block_rows * plan.panel_steps * sizeof(float));
       take(sums_, kStrip * plan.block_rows * sizeof(float));
       take(turned_, kStrip * kLanes * sizeof(float));
-      take(staged_, max(kLanes, kBand) * staged_stride() * sizeof(float));
+      take(staged_, max(kLanes, plan.band) * staged_stride() * sizeof(float));
       take(floats_, plan.scaled * 2 * kLanes * (plan.blocks.length + 16) * sizeof(float));
       take(weight_squares_, plan.scaled * plan.blocks.count * sizeof(double));
     });
@@ -89,12 +94,13 @@ class Worker {
                   at_once = plan_.scaled ? slabs : 1;
     if (plan_.scaled) __builtin_memset(weight_squares_, 0, slabs * sizeof(double));
     for (int64_t slab = 0; slab < slabs; slab += at_once) {
-      for (int64_t i = 0; i < outputs; i += kBand) {
+      for (int64_t i = 0; i < outputs; i += plan_.band) {
         // Each band fetches its share of the rows that the epilogue will touch.
-        const int64_t from = rows_ * i / outputs, until = rows_ * min(outputs, i + kBand) / outputs;
+        const int64_t from = rows_ * i / outputs,
+                      until = rows_ * min(outputs, i + plan_.band) / outputs;
         if (slab == 0) prefetch_region(epilogue, {first_row_ + from, first, until - from, outputs});
         for (int64_t next = slab; next < slab + at_once; ++next) {
-          if (!multiply(layer, first + i, min(kBand, outputs - i), next,
+          if (!multiply(layer, first + i, min(plan_.band, outputs - i), next,
                         sums_ + i * plan_.block_rows))
             return false;
         }
@@ -152,7 +158,7 @@ class Worker {
     rows_ = min(plan_.block_rows, l_.rows - first_row);
     band_tiles_ = 0;
     cut_ = Pieces(ceil_div(rows_, kLanes), kBestVectors);
-    for (int64_t i = 0; i < cut_.count; ++i) band_tiles_ += tiles_in(kBand, panel(i).count);
+    for (int64_t i = 0; i < cut_.count; ++i) band_tiles_ += tiles_in(plan_.band, panel(i).count);
     for (int64_t row = 0; row < rows_; row += kLanes) {
       const int64_t width = panel_of(row).count;
       const int64_t count = min(kLanes, rows_ - row);
@@ -193,7 +199,7 @@ class Worker {
     const int64_t all_bytes = (layer.outputs - 1) * row_bytes + l_.inputs * size_of(weights.dtype);
     Prefetch prefetch = prefetch_of(layer.weight.data, all_bytes, output * row_bytes + lead,
                                     band_bytes * steps / plan_.steps, steps * band_tiles_);
-    float scales[kBand];
+    float scales[kStrip];
     if (plan_.scaled) {
       const ScaledRows to = {reinterpret_cast<char*>(staged_), staged_stride() * kStepBytes,
                              scales};

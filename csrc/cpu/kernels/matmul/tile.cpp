@@ -1,6 +1,8 @@
 #include "cpu/kernels/matmul/tile.h"
 
 #include "cpu/kernels/isa/bytes.h"
+#include "cpu/kernels/matmul/library_tiles.h"
+#include "cpu/library_tile.h"
 
 namespace intel_ext::cpu::INTEL_EXT_TARGET {
 namespace {
@@ -177,6 +179,8 @@ double integer_rate() {
   return kLanes == 16 ? 0 : has_fast_short_products() ? 1.45 : 0.8;
 }
 
-void multiply(const Tiles& tiles, Prefetch& prefetch) { multiply_by_width(tiles, prefetch); }
+void multiply(const Tiles& tiles, Prefetch& prefetch) {
+  if (tiles.count < kLibraryUnit || !multiply_in_library(tiles)) multiply_by_width(tiles, prefetch);
+}
 
 }  // namespace intel_ext::cpu::INTEL_EXT_TARGET

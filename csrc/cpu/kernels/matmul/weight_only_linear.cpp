@@ -18,6 +18,8 @@ constexpr int64_t kStreams = 4;
 constexpr int64_t kStrip = kStreams * kPanelOutputs;  // outputs in a task
 constexpr int kTileRows = kLanes / 2;                 // which gives it eight sums
 constexpr int64_t kMostRows = 64;
+// The portable pairs are quicker than the portable quads, and the test-only target has these.
+constexpr bool kQuadsPay = kLanes > 4 || kHasDots;
 // Enough to cover memory's latency, and to cross a page boundary ahead of the hardware. Several
 // streams need half as much each.
 constexpr int64_t kAheadBytes = 2048;
@@ -117,7 +119,7 @@ INTEL_EXT_INLINE void block_products(Ints (&dots)[kRows][kPanelVectors], const u
         const Ints sum = step == 0 ? Ints{} : dots[i][j];
         // With four bits, a whole block fits in 16: 16 * 15 * 127 is below 2^15.
         dots[i][j] = pinned(kBits == 8 ? add_short_products<kVnni>(sum, w[j], x)
-                            : kVnni    ? add_quads(sum, w[j], x)
+                            : kVnni    ? add_quads</*kBelow128=*/true>(sum, w[j], x)
                                        : add_shorts(sum, pair_products(w[j], x)));
       }
     }
@@ -246,10 +248,8 @@ class Worker {
       if (!l_.rounds_input) {
         for (int64_t n = 0; n < count; ++n)
           multiply_floats(panels[n], {first, end - first}, sums + n * kPanelOutputs);
-      } else if (kLanes > 4 && uses_quads()) {
-        // The portable pairs are quicker than the portable quads, and the test-only target has
-        // these.
-        multiply_rounded<kBits, (kLanes > 4)>(panels, count, input, end - first, sums);
+      } else if (kQuadsPay && uses_quads()) {
+        multiply_rounded<kBits, kQuadsPay>(panels, count, input, end - first, sums);
       } else {
         multiply_rounded<kBits, false>(panels, count, input, end - first, sums);
       }
