@@ -73,7 +73,9 @@ print(intel_ext._C.active_target())
     assert "Unknown builtin op: intel_ext::convolution" in without.stderr
 
 
-@pytest.mark.parametrize("name", ["archive-0.1.0.pt", "archive-as-written.pt"])
+@pytest.mark.parametrize(
+    "name", ["archive-0.1.0.pt", "archive-as-written.pt", "archive-sample-norm.pt"]
+)
 def test_an_archive_of_each_format_still_opens(name):
     script = torch.jit.load(DATA / name)
     assert runs_our_kernels(script, script.example)
