@@ -22,12 +22,12 @@ SANITIZED_TESTS = tests/ops/sanitized.py tests/ops/test_kernels.py tests/ops/tes
 build: .venv/installed
 	$(BIN)/python setup.py --quiet build_ext --inplace
 
-# For the torch in .venv, whose libraries and OpenMP it leaves to torch.
+# For the torch in .venv and all its GPUs. It leaves out torch's libraries and OpenMP.
 wheel: .venv/requirements
 	$(BIN)/pip install --quiet auditwheel patchelf
 	rm -rf build/wheel build/lib.* build/bdist.*
-	INTEL_EXT_DEVELOP=0 INTEL_EXT_NAME_TORCH=1 $(BIN)/pip wheel --no-build-isolation --no-deps \
-	  --wheel-dir build/wheel .
+	CUDA_VISIBLE_DEVICES= INTEL_EXT_DEVELOP=0 INTEL_EXT_NAME_TORCH=1 \
+	  $(BIN)/pip wheel --no-build-isolation --no-deps --wheel-dir build/wheel .
 	$(BIN)/auditwheel repair --wheel-dir dist --exclude 'libtorch*' --exclude 'libc10*' \
 	  --exclude 'libgomp*' --exclude 'libcuda*' build/wheel/*.whl
 

@@ -10,21 +10,20 @@ INTRODUCTION = """# ATen ops that are taken over
 
 In an exported program, `optimize` takes over the ops below. An op whose arguments we do not cover,
 such as `addmm` with an `alpha`, and every op that is not listed, runs unchanged on ATen.
-
-| Role | Meaning |
-|---|---|
-| layer | Runs as one of our two ops. `mm` and `addmm` must have a transposed weight. |
-| epilogue | Runs inside the layer that it follows, and on ATen otherwise. |
-| layout only | Runs on ATen, but does not end a group or a run of channels-last results. |
-
-| Op | Core ATen | Role | Device | Dtypes |
-|---|---|---|---|---|"""
+Those in bold are Core ATen."""
+ROLES = {
+    LAYER: "Each runs as one of our two ops, on the CPU, in fp32, bf16 or fp16. `mm` and `addmm` "
+    "must have a transposed weight.",
+    STEP: "Each runs inside the layer that it follows, and on ATen otherwise.",
+    SEEN: "Each runs on ATen, but does not end a group or a run of channels-last results.",
+}
 
 if __name__ == "__main__":
     print(INTRODUCTION)
-    for role in (LAYER, STEP, SEEN):
+    for role, meaning in ROLES.items():
         ops = [op for op, (found, _) in RULES.items() if found == role and op.namespace == "aten"]
-        for op in sorted(ops, key=str):
-            core = "yes" if torch.Tag.core in op.tags else "no"
-            where = "any | any" if role == SEEN else "CPU | fp32, bf16, fp16"
-            print(f"| `{op}` | {core} | {role} | {where} |")
+        names = (
+            "{0}`{1}`{0}".format("**" * (torch.Tag.core in op.tags), op.name().partition("::")[2])
+            for op in sorted(ops, key=str)
+        )
+        print(f"\n## {role.capitalize()}\n\n{meaning}\n\n{', '.join(names)}")

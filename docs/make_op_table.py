@@ -6,7 +6,13 @@ import intel_ext  # noqa: F401
 
 print("# Schemas\n\n`make docs` writes this page. [ops.md](ops.md) describes the ops.\n")
 print("| Op | Arguments and result |\n|---|---|")
-for schema in sorted(map(str, torch._C._jit_get_all_schemas())):
+schemas, namesakes = sorted(map(str, torch._C._jit_get_all_schemas())), []
+for schema in schemas:
     name, _, rest = schema.removeprefix("intel_ext::").partition("(")
-    if schema.startswith("intel_ext::") and not name.startswith("_") and name != "program":
+    if not schema.startswith("intel_ext::") or name.startswith("_") or name == "program":
+        continue
+    if f"aten::{name}({rest}" in schemas:
+        namesakes.append(f"`{name}`")
+    else:
         print(f"| `{name}` | `({rest}` |")
+print(f"\nThese have their stock ops' schemas: {', '.join(namesakes)}.")

@@ -13,7 +13,7 @@ from .inspection.timing import clear_progress
 from .optimize import check_model
 from .quantization.calibration import needs_calibration
 from .quantization.configs import Config, Dynamic, Static, WeightOnly
-from .quantization.search import Recipe, Search, as_batches, name_of
+from .quantization.search import Recipe, Search, as_batches, name_of, switches_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -57,13 +57,16 @@ def tune(
             found = search.attempt(Recipe(rest, config))
             if found and not found[0].qualifies:
                 search.attempt_mixed(*found)
+        best = search.make(search.best.recipe)  # whose state no call has changed
     clear_progress()
-    print("\n".join(_summary(search, max_error, "metric lost" if metric else "error")))
-    return cast(Model, search.best_model)
+    print(*_summary(search, max_error, "metric lost" if metric else "error"), sep="\n")
+    print(f"model = {_code(search.best.recipe, switches_of(model))}")
+    return cast(Model, best)
 
 
-def _code(recipe: Recipe) -> str:
-    model = f"intel_ext.optimize(model.eval(){f', {recipe.dtype}' if recipe.dtype else ''})"
+def _code(recipe: Recipe, switches: dict[str, Any]) -> str:
+    arguments = [str(recipe.dtype)] * bool(recipe.dtype) + [f"{k}={v}" for k, v in switches.items()]
+    model = f"intel_ext.optimize({', '.join(['model.eval()', *arguments])})"
     if (config := recipe.config) is None:
         return model
     settings = [
@@ -73,7 +76,7 @@ def _code(recipe: Recipe) -> str:
     ]
     made = f"intel_ext.quantization.{type(config).__name__}({', '.join(settings)})"
     batches = ", list(inputs)[::2]" * needs_calibration(config)
-    return f"intel_ext.quantize({model if recipe.dtype else 'model'}, {made}{batches})"
+    return f"intel_ext.quantize({model if arguments else 'model'}, {made}{batches})"
 
 
 def _summary(search: Search, budget: float, loss: str) -> list[str]:
@@ -89,4 +92,4 @@ def _summary(search: Search, budget: float, loss: str) -> list[str]:
         qualifies = any(trial.qualifies for trial in search.trials[1:])
         fails = "that keeps the budget is faster" if qualifies else "keeps the budget"
         lines.append(f"No lower precision {fails}, so this is the float model.")
-    return [*lines, f"model = {_code(search.best.recipe)}"]
+    return lines

@@ -118,7 +118,10 @@ void use_target(const Target& target) { active.store(&target); }
 
 void distrust_quads() { trusts_quads = false; }
 
-const LibraryTile* library_tile(Operands operands) { return library_tiles[int(operands)]; }
+const LibraryTile* library_tile(Operands operands) {
+  const LibraryTile* const tile = library_tiles[int(operands)];
+  return tile && tile->is_enabled() ? tile : nullptr;
+}
 
 void set_library_tile(Operands operands, const LibraryTile* tile) {
   library_tiles[int(operands)] = tile;

@@ -34,6 +34,7 @@ struct LibraryTile {
   void (*multiply)(const LibraryCall&);
   // After some calls, and before this thread runs any other code.
   void (*release)(Operands);
+  bool (*is_enabled)();
 };
 
 // Null where our own tiles run.

@@ -1,4 +1,4 @@
-// What the quantized kernels compute. docs/quantization.md describes the weights' form, which is
+// What the quantized kernels compute. docs/formats.md describes the weights' form, which is
 // the same on every CPU and is read in place.
 #pragma once
 

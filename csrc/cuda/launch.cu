@@ -5,6 +5,13 @@
 #include "cuda/detection_threads.h"
 #include "cuda/layer_threads.h"
 
+// An argument that is read where it lies, with no copy on the stack.
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 700
+#define INTEL_EXT_IN_PLACE __grid_constant__
+#else
+#define INTEL_EXT_IN_PLACE
+#endif
+
 namespace intel_ext::cuda {
 namespace {
 
@@ -34,7 +41,7 @@ constexpr int kUnitsInBlock = kBlockThreads / (kRunsInWarps<Kind> ? kWarp : 1);
 // Without the 1, ptxas spills in order to fit more blocks.
 template <class Kind>
 __global__ void __launch_bounds__(kBlockThreads, 1)
-    kernel(const __grid_constant__ Kind work, int64_t count) {
+    kernel(const INTEL_EXT_IN_PLACE Kind work, int64_t count) {
   constexpr int64_t kUnits = kUnitsInBlock<Kind>;
   for (int64_t unit = blockIdx.x * kUnits + threadIdx.x / (kBlockThreads / kUnits); unit < count;
        unit += gridDim.x * kUnits) {

@@ -1,5 +1,6 @@
 #include "ops/amx.h"
 
+#include <ATen/Context.h>
 #include <ATen/native/CPUBlas.h>
 
 #include "cpu/isa.h"
@@ -50,10 +51,15 @@ void multiply_by_onednn(const cpu::LibraryCall& c) {
 }
 
 // Torch remembers how this thread's tiles are set up, and oneDNN's other kernels change that.
-constexpr cpu::LibraryTile kOneDnn = {multiply_by_onednn, [](cpu::Operands operands) {
-                                        blas::brgemm_release(operands != cpu::Operands::f32);
-                                      }};
-constexpr cpu::LibraryTile kPlain = {multiply_plainly, [](cpu::Operands) {}};
+void release_onednn(cpu::Operands operands) {
+  blas::brgemm_release(operands != cpu::Operands::f32);
+}
+
+// Torch asks on every call, and raises if the user has turned it off.
+bool onednn_is_enabled() { return at::globalContext().userEnabledMkldnn(); }
+
+constexpr cpu::LibraryTile kOneDnn = {multiply_by_onednn, release_onednn, onednn_is_enabled};
+constexpr cpu::LibraryTile kPlain = {multiply_plainly, [](cpu::Operands) {}, onednn_is_enabled};
 
 // On small whole numbers, whose sums are exact.
 bool onednn_is_right(cpu::Operands operands) {
@@ -85,7 +91,8 @@ void choose_tiles(std::optional<bool> forced) {
     const cpu::LibraryTile* tile = forced.value_or(is_faster) ? &kOneDnn : nullptr;
     if (tile && dtype != at::kFloat && !has_amx(dtype)) tile = &kPlain;
     const auto is_right = [own = operands] { return onednn_is_right(own); };
-    if (const std::string fault = tile == &kOneDnn ? fault_in(is_right) : ""; !fault.empty()) {
+    if (const std::string fault = tile == &kOneDnn ? fault_in("oneDNN's tile", is_right) : "";
+        !fault.empty()) {
       TORCH_WARN("intel_ext multiplies ", dtype, " without oneDNN's tile, which has AMX: ", fault);
       tile = nullptr;
     }
@@ -97,6 +104,7 @@ void choose_tiles(std::optional<bool> forced) {
 
 bool has_amx([[maybe_unused]] at::ScalarType dtype) {
 #if defined(__x86_64__)
+  if (!onednn_is_enabled()) return false;
   static const bool bf16 = blas::could_pack(at::kBFloat16), fp16 = blas::could_pack(at::kHalf),
                     int8 = blas::could_pack(at::kChar);
   return dtype == at::kBFloat16 ? bf16 : dtype == at::kHalf ? fp16 : dtype == at::kChar && int8;
@@ -106,6 +114,7 @@ bool has_amx([[maybe_unused]] at::ScalarType dtype) {
 }
 
 bool uses_library_tile(cpu::Operands operands) {
+  if (!onednn_is_enabled()) return false;
   [[maybe_unused]] static const bool is_chosen = (choose_tiles({}), true);
   return cpu::library_tile(operands);
 }

@@ -3,6 +3,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 
+#include <c10/core/GradMode.h>
 #include <sys/sysinfo.h>
 
 namespace intel_ext::ops {

@@ -1,5 +1,6 @@
 #include "ops/proofs.h"
 
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/layer_norm.h>
 #include <c10/core/InferenceMode.h>
@@ -13,7 +14,12 @@
 
 namespace intel_ext::ops {
 
-std::string fault_in(c10::function_ref<bool()> is_right) {
+namespace {
+
+std::mutex faults_mutex;
+std::map<std::string, std::string> faults;
+
+std::string attempt(c10::function_ref<bool()> is_right) {
   const c10::impl::ForceDispatchKeyGuard plain(c10::default_included_set,
                                                c10::default_excluded_set);
   const c10::InferenceMode without_gradients;
@@ -26,8 +32,6 @@ std::string fault_in(c10::function_ref<bool()> is_right) {
     return error.what();
   }
 }
-
-namespace {
 
 // One block of one panel, in which nothing is rounded. Every weight of an output has one level.
 bool weight_only_is_exact(int bits) {
@@ -62,11 +66,23 @@ bool weight_only_is_exact(int bits) {
 
 }  // namespace
 
+std::string fault_in(const std::string& route, c10::function_ref<bool()> is_right) {
+  const std::string fault = attempt(is_right);
+  const std::lock_guard lock(faults_mutex);
+  if (!fault.empty()) faults[route] = fault;
+  return fault;
+}
+
+std::map<std::string, std::string> take_failed_proofs() {
+  const std::lock_guard lock(faults_mutex);
+  return std::exchange(faults, {});
+}
+
 void prove_quads() {
   [[maybe_unused]] static const bool is_done = [] {
     if (!cpu::has_vnni(/*wide=*/false) || kernels().lanes == 16) return true;
     const auto is_right = [] { return weight_only_is_exact(4) && weight_only_is_exact(8); };
-    if (const std::string fault = fault_in(is_right); !fault.empty()) {
+    if (const std::string fault = fault_in("the dot product of bytes", is_right); !fault.empty()) {
       cpu::distrust_quads();
       TORCH_WARN("intel_ext does without this CPU's dot product of bytes: ", fault);
     }
@@ -76,7 +92,7 @@ void prove_quads() {
 
 // Both kinds of kernel: one that runs in threads, and one whose warps share sums.
 std::string device_fault(const cuda::Library& library, c10::DeviceIndex index, c10::Device memory) {
-  return fault_in([&] {
+  return fault_in(c10::str("the kernels of GPU ", int(index)), [&] {
     constexpr int64_t kRows = 3, kColumns = 2 * cuda::kWarp * cuda::kPack;
     const auto floats = at::TensorOptions(at::kFloat).device(memory);
     const at::Tensor x = at::arange(kRows * kColumns, floats).sin().view({kRows, kColumns});

@@ -55,6 +55,8 @@ bool fits_sample_kernels(const SampleNorm& n) {
             (t->numel() == x.size(1) || (is_slope && t->numel() == 1)) &&
             (t->scalar_type() == x.scalar_type() || (!is_slope && t->scalar_type() == at::kFloat)));
   };
+  if (given(e.norm_weight) && given(e.norm_bias) && e.norm_weight->dtype() != e.norm_bias->dtype())
+    return false;
   return fits(e.norm_weight, false) && fits(e.norm_bias, false) && fits(e.slope, true) &&
          given(e.slope) == (e.activation == "prelu");
 }
@@ -237,9 +239,12 @@ at::Tensor sample_norm(const at::Tensor& input, int64_t groups, const OptionalTe
   const SampleNorm n = {
       input, groups, {{}, {}, weight, bias, eps, {}, activation, args, slope, {}}};
   if (!fits_sample_kernels(n)) return sample_norm_twin(n);
-  // Stock saves no bias, and so lets it be written to.
-  const OptionalTensor kept = given(bias) ? OptionalTensor(bias->clone()) : std::nullopt;
-  return SampleNormNode::apply(input, present(weight), kept, present(slope), &n);
+  // Stock saves no bias, and a copy of InstanceNorm's weight. So they may be written to.
+  const auto kept = [](const OptionalTensor& t) {
+    return given(t) ? t->clone() : OptionalTensor();
+  };
+  return SampleNormNode::apply(input, groups ? present(weight) : kept(weight), kept(bias),
+                               present(slope), &n);
 }
 
 const Row kSampleNormRow = {kSampleNorm, sample_norm_row};

@@ -3,6 +3,7 @@
 
 #include "ops/transposed.h"
 
+#include "cpu/table.h"
 #include "ops/host.h"
 #include "ops/layout.h"
 #include "ops/packed_layer.h"

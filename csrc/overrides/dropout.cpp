@@ -1,5 +1,6 @@
 // dropout, which keeps a bit for each element where stock keeps a float, and bernoulli_.
 
+#include "cpu/table.h"
 #include "ops/autograd/node.h"
 #include "overrides/masks.h"
 

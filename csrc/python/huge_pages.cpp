@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #include <cstring>
-#include <unordered_set>
+#include <unordered_map>
 
 #include "cpu/runtime.h"
 #include "python/bindings.h"
@@ -42,18 +42,22 @@ void free_from_slab(void* data) {
   if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
 }
 
-// Each storage stays the same object, so every view of it follows. Memory that torch does not own
+// Each of `weights` comes once. Memory that torch does not own
 // alone stays where it is, and so does everything if there is no room.
 void gather_weights(const std::vector<at::Tensor>& weights) {
   std::vector<c10::Storage> storages;
-  std::unordered_set<const c10::StorageImpl*> seen;
+  std::unordered_map<const c10::StorageImpl*, size_t> holders;
+  for (const at::Tensor& weight : weights) ++holders[weight.storage().unsafeGetStorageImpl()];
   const auto room_for = [](const c10::Storage& storage) {
     return sizeof(Header) + aligned_up(storage.nbytes(), cpu::kCacheLine);
   };
   size_t bytes = 0;
   for (const at::Tensor& weight : weights) {
-    if (can_be_watched(weight) && weight.storage().data_ptr().get_deleter() != free_from_slab &&
-        seen.insert(weight.storage().unsafeGetStorageImpl()).second) {
+    const c10::StorageImpl* const storage = weight.storage().unsafeGetStorageImpl();
+    // Another holder may be a slice of the storage, which keeps its address.
+    const size_t known = std::exchange(holders[storage], 0) + !!storage->pyobj_slot()->load_pyobj();
+    if (weight.storage().use_count() <= known && can_be_watched(weight) &&
+        storage->data_ptr().get_deleter() != free_from_slab) {
       bytes += room_for(storages.emplace_back(weight.storage()));
     }
   }

@@ -7,11 +7,13 @@
 #include "ops/amx.h"
 #include "ops/device/devices.h"
 #include "ops/onednn.h"
+#include "ops/proofs.h"
 #include "ops/route.h"
 #include "overrides/overrides.h"
 #include "python/bindings.h"
 #include "runtime/cores.h"
 #include "runtime/memory.h"
+#include "runtime/threads.h"
 #include "runtime/weight_cache.h"
 
 namespace intel_ext::python {
@@ -85,6 +87,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("select_target", cpu::select_target);
   module.def("has_vnni", cpu::has_vnni);
   module.def("has_amx", ops::has_amx);
+  module.def("take_failed_proofs", ops::take_failed_proofs);
   module.def("spoil_kernel", spoil_kernel);
   module.def("spoil_library_tile", ops::spoil_library_tile);
   module.def("cpu_quota", cpu_quota);

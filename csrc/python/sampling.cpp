@@ -90,7 +90,8 @@ ops::OptionalTensor keep_top_k(py::handle object, size_t k) {
 }
 
 // Minus infinity in place of the lowest scores, for as long as their probabilities sum to at most
-// `mass`. Of equal scores the earlier goes first, which stock leaves open. At least one stays.
+// `mass`. At least one stays. Nothing if the cut falls between equal scores, where stock's sort
+// decides.
 //
 // The probabilities are summed by their leading bits, and only those are sorted whose bucket the
 // sum ends in.
@@ -117,10 +118,11 @@ ops::OptionalTensor drop_unlikely(py::handle object, float mass) {
     std::ranges::transform(out, row, out.begin(),
                            [lowest](float p, float x) { return p < lowest ? -INFINITY : x; });
     std::ranges::sort(close);
-    if (edge == last) close.pop_back();
-    for (const auto& [score, token, probability] : close) {
-      if (float(sum += probability) <= mass) out[token] = -INFINITY;
-    }
+    size_t cut = 0;
+    while (cut + (edge == last) < close.size() && float(sum += std::get<2>(close[cut])) <= mass)
+      out[std::get<1>(close[cut++])] = -INFINITY;
+    if (cut > 0 && cut < close.size() && std::get<0>(close[cut - 1]) == std::get<0>(close[cut]))
+      return {};
   }
   return kept;
 }

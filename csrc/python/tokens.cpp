@@ -116,7 +116,7 @@ bool reorder_tokens(const std::vector<at::Tensor>& rooms, const std::vector<int6
     return ops::is_plain(t) && t.dim() == 4 && t.size(0) == std::ssize(from) && t.stride(3) == 1 &&
            t.stride(2) == t.size(3) && ops::is_within_storage(t);
   };
-  if (!std::ranges::all_of(rooms, fits) || std::ranges::min(from) < 0 ||
+  if (from.empty() || !std::ranges::all_of(rooms, fits) || std::ranges::min(from) < 0 ||
       std::ranges::max(from) >= std::ssize(from)) {
     return false;
   }

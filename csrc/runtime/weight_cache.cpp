@@ -173,7 +173,10 @@ void make_room(std::vector<Copy>& copies, const View& view, const Form& form,
     Form sibling = form;
     sibling.kind = copy.form.kind;
     sibling.phase = copy.form.phase;
-    return copy.view == view && (copy.form == form || copy.form != sibling);
+    // A convolution and a transposed one may share a weight, as in a tied autoencoder.
+    const bool is_alike =
+        (copy.form.sizes[0] == 0) == (form.sizes[0] == 0) || copy.form.dtype != form.dtype;
+    return copy.view == view && is_alike && (copy.form == form || copy.form != sibling);
   });
   std::vector<View> others;  // the oldest first
   size_t bytes = view.bytes;

@@ -95,6 +95,8 @@ def _try(row: Row, case: Case, trains: bool) -> Row:
         row.fault = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
     finally:
         _C.force_route(None)
+    for route, fault in _C.take_failed_proofs().items():  # whose answers another route gave
+        row.fault = f"{route} failed its proof: {fault}"
     return row
 
 

@@ -6,11 +6,13 @@ import sys
 import threading
 import weakref
 from collections import Counter
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..capture.runner import runner_of
 from ..capture.tracer.calls import PASSES_CALLS_ON
@@ -23,7 +25,9 @@ class _Adopter:
     def __init__(self, dtype: str, config: str | None, skipped: list[str]) -> None:
         self._dtype, self._config, self._skipped = dtype, config, skipped
         self.seen: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-        self.quantized: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        # Those models, and the parameters that they had.
+        self.quantized: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._names: dict[int, str] = {}
         self._outcomes: Counter[str] = Counter()
         self._matched: set[str] = set()
 
@@ -61,12 +65,20 @@ class _Adopter:
             )
         if not model._modules:
             return f"{outcome}; not quantized, since a lone layer cannot be replaced"
+        floats = list(model.parameters())
         try:
             quantize(model, UNCALIBRATED[self._config], inplace=True)
         except ValueError as error:
             return f"{outcome}; not quantized: {str(error).removeprefix('quantize: ')}"
-        self.quantized[id(model)] = model
+        for part in (model, *floats):
+            self.quantized[id(part)], self._names[id(part)] = part, type(model).__name__
         return f"quantized to {self._config}, and otherwise {outcome}"
+
+    def refuse_training(self, parts: Iterable[object]) -> None:
+        for part in parts:
+            if id(part) in self.quantized:
+                name = self._names[id(part)]
+                raise RuntimeError(f"--quantize rounded {name}, which now trains: drop that flag")
 
     def summarize(self) -> None:
         lines = [
@@ -100,13 +112,18 @@ def optimize_on_first_call(dtype: str, config: str | None, skipped: list[str]) -
                 with lock:
                     if id(self) not in adopter.seen:
                         adopter.adopt(self)
-            if self.training and torch.is_grad_enabled() and id(self) in adopter.quantized:
-                name = type(self).__name__
-                raise RuntimeError(f"--quantize rounded {name}, which now trains: drop that flag")
+            if adopter.quantized and self.training and torch.is_grad_enabled():
+                adopter.refuse_training(m for m in self.modules() if m.training)
             return stock_call(self, *args, **kwargs)
         finally:
             thread.is_in_model = False
 
     setattr(call, PASSES_CALLS_ON, True)
     nn.Module.__call__ = call  # type: ignore[method-assign]
+    if config:
+        register_optimizer_step_pre_hook(
+            lambda optimizer, *_: adopter.refuse_training(
+                p for group in optimizer.param_groups for p in group["params"]
+            )
+        )
     atexit.register(adopter.summarize)

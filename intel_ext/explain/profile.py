@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -85,11 +86,11 @@ class Profile:
             self._sites.update(plan.sites if plan else {})
             return plan.function if plan else None
 
-        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs its start and stop
+        quiet = {"KINETO_LOG_LEVEL": "6"} | dict(os.environ)  # or it logs its start and stop
         profile = torch.autograd.profiler.profile()
         try:
             _C.show_labels(True)
-            with context.observed(observe):
+            with context.observed(observe), mock.patch.dict(os.environ, quiet):
                 rehearse(model, args, kwargs, within=profile)
         finally:
             _C.show_labels(False)

@@ -44,6 +44,8 @@ def _padding(model: nn.Module, keywords: dict[str, Any]) -> float:
     mask, runner = keywords.get("attention_mask"), runner_of(model)
     if not isinstance(mask, torch.Tensor) or mask.dim() != 2 or not mask.numel():
         return 0
+    if mask.is_floating_point():  # it may be one to add
+        return 0
     return 0 if not runner or runner.options.skip_padding else float((mask == 0).float().mean())
 
 
@@ -54,15 +56,17 @@ def advice_for(report: Report, model: nn.Module, keywords: dict[str, Any]) -> tu
         if found := _diagnosis(work):
             shares[(work.source, *found)] += work.seconds / total
     is_packed = any("packed" in (work.op or "") for work in report.work)
-    if total and not is_packed:
-        remedy = "pass skip_padding=True to optimize, unless you read those rows"
+    attends = any("attention" in (work.op or "") for work in report.work)
+    if attends and not is_packed:
+        remedy = "try passing skip_padding=True to optimize, unless you read those rows"
         shares[None, "the tokens that the mask hides are computed", remedy] = _padding(
             model, keywords
         )
     advice = [Advice(share, *key) for key, share in shares.items() if share >= _LEAST_SHARE]
     advice.sort(key=lambda each: -each.share)
     products = sum(work.seconds for work in report.work if work.op in _PRODUCTS)
-    if products > total / 2 and not (report.dtype or report.quantized):
+    is_wide = all(p.element_size() > 2 for p in model.parameters() if p.dim() > 1)
+    if products > total / 2 and is_wide and not (report.dtype or report.quantized):
         remedy = "intel_ext.tune finds the fastest precision within an error that you allow"
         advice.append(Advice(products / total, None, "products in full precision", remedy))
     return tuple(advice)

@@ -25,6 +25,8 @@ from .vocabulary import Kind, check, describe, unpack
 
 _FOLLOW_LAYOUT = {Kind.NORM, Kind.ACTIVATION, Kind.ADD, Kind.MUL, Kind.DROPOUT, Kind.FOLLOWER}
 _IGNORE_LAYOUT = {Kind.ERASER, Kind.RANK, Kind.SHAPE}
+# Stock takes channels-last in these for one number of spatial axes, and raises for another.
+_AXES = {"max_pool3d": 3, "pixel_shuffle": 2}
 
 
 def _is_split(node: Node) -> bool:
@@ -45,6 +47,7 @@ class _Analysis:
         self.origin: dict[Node, Node] = {}  # the node that made the tensor that this one returns
         self.varying: set[Node] = set()  # unlike parameters and what is computed from them alone
         self.last_write: dict[Node, Node] = {}  # by origin
+        self.axes: dict[Node, int] = {}  # of the convolution upstream
         for node in self.nodes:
             call = self.calls[node]
             self.origin[node] = self.origin.get(call.input, node) if call and call.aliases else node
@@ -53,6 +56,10 @@ class _Analysis:
             if call and call.in_place:
                 self.last_write[self.origin[node]] = node
             inputs = node.all_input_nodes
+            if (group := node.meta.get("group")) and group.geometry:
+                self.axes[node] = group.geometry.axes
+            elif known := [self.axes[n] for n in inputs if n in self.axes]:
+                self.axes[node] = known[0]
             stored = node.op == "get_attr" or node.meta.get("parameter")
             if not stored and (not inputs or any(n in self.varying for n in inputs)):
                 self.varying.add(node)
@@ -112,7 +119,7 @@ class _Analysis:
         if node.target is sample_norm:
             return not any(map(self.is_private, node.all_input_nodes[1:]))
         call = self.calls[node]
-        if call is None:
+        if call is None or (call.name in _AXES and self.axes.get(node) != _AXES[call.name]):
             return False
         if call.kind is Kind.PERMUTE:
             # Autograd saves a view of channels-last where it would save a copy of stock's layout.

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch.fx import Graph, Node
 
@@ -19,6 +20,12 @@ _INSTANCE: dict[str, Any] = {
 _INSTANCE |= {"momentum": 0.1, "eps": 1e-5}
 
 
+def _is_written_to_after(norm: Node) -> bool:
+    input = norm.all_input_nodes[0]
+    later = (describe(user) for user in input.users if user > norm)
+    return any(call and call.input is input and (call.in_place or call.aliases) for call in later)
+
+
 def _norm_of(node: Node) -> tuple[Any, ...] | None:
     """The op's first five arguments."""
     if node.target is F.group_norm and (a := bind(node, _GROUP)):
@@ -27,6 +34,7 @@ def _norm_of(node: Node) -> tuple[Any, ...] | None:
     elif node.target is F.instance_norm and (a := bind(node, _INSTANCE)):
         groups = 0
         fits = a["use_input_stats"] is True and a["running_mean"] is a["running_var"] is None
+        fits = fits and not _is_written_to_after(node)  # stock saves a copy of its input
     else:
         return None
     fits = fits and isinstance(a["input"], Node) and is_number(a["eps"]) and a["eps"] > 0
@@ -50,7 +58,8 @@ def fuse_sample_norms(graph: Graph) -> None:
         call = describe(reader) if reader else None
         if reader and call and call.kind is Kind.ACTIVATION and call.input is node:
             found = epilogue_activation(call) if _only_reads_between(node, reader) else None
-            if found:
+            # Autocast would round PReLU's operands.
+            if found and not (found[0] == "prelu" and torch._C._is_any_autocast_enabled()):
                 last, tail = reader, (*found, call.args["weight"] if found[0] == "prelu" else None)
         with graph.inserting_before(last):
             fused = graph.call_function(sample_norm, (*norm, *tail))

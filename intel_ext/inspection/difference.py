@@ -2,9 +2,10 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
+from torch import Tensor
 
 
 def tensors_in(value: object) -> Iterator[torch.Tensor]:
@@ -19,38 +20,43 @@ def tensors_in(value: object) -> Iterator[torch.Tensor]:
         yield from tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])
 
 
-def relative_difference(actual: object, expected: object) -> float | None:
-    """The largest error of any floating-point output, relative to that output's largest value.
-
-    It is infinite if shapes differ or only one side is finite, and None if there is no such output.
-    """
-    pairs = list(zip(tensors_in(actual), tensors_in(expected), strict=False))
+def _largest(
+    measure: Callable[[Tensor, Tensor], float], actual: object, expected: object
+) -> float | None:
+    """Over the finite elements of each floating-point output."""
     errors = []
-    for ours, theirs in pairs:
+    for ours, theirs in zip(tensors_in(actual), tensors_in(expected), strict=False):
         if not theirs.is_floating_point() or theirs.is_nested or theirs.is_meta:
             continue
         finite = theirs.isfinite()
         if ours.shape != theirs.shape or not torch.equal(ours.isfinite(), finite):
             return math.inf
-        reference = theirs[finite].double()
-        error = (ours[finite].double() - reference).abs().max().item() if finite.any() else 0.0
-        errors.append(error and error / max(reference.abs().max().item(), math.ulp(0)))
+        if not finite.all():
+            ours, theirs = ours[finite], theirs[finite]
+        ours, theirs = ours.detach().double(), theirs.detach().double()
+        errors.append(0.0 if torch.equal(ours, theirs) else measure(ours, theirs))
     return max(errors, default=None)
+
+
+def _ratio(error: Tensor, size: Tensor) -> float:
+    return error.item() / max(size.item(), math.ulp(0))
+
+
+def relative_difference(actual: object, expected: object) -> float | None:
+    """The largest error of any floating-point output, relative to that output's largest value.
+
+    It is infinite if shapes differ or only one side is finite, and None if there is no such output.
+    """
+    return _largest(lambda a, b: _ratio((a - b).abs().max(), b.abs().max()), actual, expected)
+
+
+def _rms(ours: Tensor, theirs: Tensor) -> float:
+    # A vast constant, such as a suppressed logit, would hide any error.
+    sizes = theirs.abs()
+    counts = sizes <= 10 * torch.maximum(sizes, ours.abs()).where(ours != theirs, 0).max()
+    return _ratio(torch.dist(ours, theirs), theirs.where(counts, 0).norm())
 
 
 def relative_rms(actual: object, expected: object) -> float | None:
-    """The largest of the floating-point outputs' RMS errors, each relative to its own RMS.
-
-    It is infinite and None where `relative_difference` is.
-    """
-    errors = []
-    for ours, theirs in zip(tensors_in(actual), tensors_in(expected), strict=False):
-        if theirs.is_floating_point() and not theirs.is_nested:
-            finite = theirs.isfinite()
-            if ours.shape != theirs.shape or not torch.equal(ours.isfinite(), finite):
-                return math.inf
-            if not finite.all():
-                ours, theirs = ours[finite], theirs[finite]
-            error = torch.dist(ours.double(), theirs.double()).item()
-            errors.append(error and error / max(theirs.double().norm().item(), math.ulp(0)))
-    return max(errors, default=None)
+    """Likewise, the largest of the RMS errors, each relative to its output's RMS."""
+    return _largest(_rms, actual, expected)

@@ -74,7 +74,8 @@ class GrowingLayer(DynamicLayer):  # type: ignore[misc]
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         """Copies only the beams that move, unless a view of the room is still held."""
-        is_own, was_read = self._has_room_to_itself(), self._use == READ
+        is_own = self._has_room_to_itself() and beam_idx.dtype in (torch.int32, torch.int64)
+        was_read = self._use == READ
         rooms = [self.__dict__[name] for name in _BOTH]
         if not (is_own and _C.reorder_tokens(rooms, beam_idx.reshape(-1).tolist())):
             if self._use == IN_ROOM:
@@ -101,6 +102,9 @@ class GrowingWindow(GrowingLayer, DynamicSlidingWindowLayer):  # type: ignore[mi
         if getattr(self, "record_past", False):
             return keys[:, :, first - count :], values[:, :, first - count :]
         state["keys"], state["values"] = keys[:, :, first:], values[:, :, first:]
+        if count > self.sliding_window:  # or a long prompt's room would stay
+            state["keys"], state["values"] = state["keys"].clone(), state["values"].clone()
+            self._use = UNREAD
         return keys, values
 
 
@@ -117,10 +121,8 @@ def _use_growing_layers(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> 
             continue
         if cache.layer_class_to_replicate is DynamicLayer:
             cache.layer_class_to_replicate = GrowingLayer
-        for index, layer in enumerate(cache.layers):
-            if type(layer) in _GROWING:
-                cache.layers[index] = object.__new__(_GROWING[type(layer)])
-                vars(cache.layers[index]).update(vars(layer))
+        for layer in cache.layers:
+            layer.__class__ = _GROWING.get(type(layer), type(layer))
 
 
 def install(model: nn.Module) -> None:

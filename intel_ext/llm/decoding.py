@@ -50,7 +50,7 @@ class _Ending:
 
     def __init__(self, criteria: Any, rows: int) -> None:
         self.has_ended = [False] * rows
-        self._longest, self._ends, self._others = float("inf"), set[int](), criteria
+        self._limits, self._ends, self._others = list[Any](), set[int](), criteria
         if type(criteria) is not stopping.StoppingCriteriaList:
             return
         self._others = stopping.StoppingCriteriaList()
@@ -60,12 +60,12 @@ class _Ending:
             elif type(criterion) is stopping.MaxLengthCriteria and criterion.max_length <= (
                 criterion.max_position_embeddings or criterion.max_length  # or it warns
             ):
-                self._longest = min(self._longest, criterion.max_length)
+                self._limits.append(criterion)
             else:
                 self._others.append(criterion)
 
     def is_reached(self, input_ids: Tensor, tokens: list[int], scores: Any) -> bool:
-        is_full = input_ids.shape[1] >= self._longest
+        is_full = any(input_ids.shape[1] >= limit.max_length for limit in self._limits)
         stops = [False] * len(tokens)
         if self._others:
             stops = self._others(input_ids, scores).expand(len(tokens)).tolist()
@@ -77,6 +77,7 @@ class _Ending:
 def _sample(
     stock: Callable[..., Any],
     model: Any,
+    /,
     input_ids: Tensor,
     logits_processor: Any,
     stopping_criteria: Any,
@@ -154,10 +155,15 @@ class _SameForBeams(DynamicLayer):  # type: ignore[misc]
     def reorder_cache(self, beam_idx: Tensor) -> None:
         pass
 
+    def __reduce_ex__(self, protocol: object) -> Any:
+        """A copy outlives the search."""
+        return DynamicLayer, (), {k: v for k, v in vars(self).items() if k != "has_one_input"}
+
 
 def _beam_search(
     stock: Callable[..., Any],
     model: Any,
+    /,
     input_ids: Tensor,
     logits_processor: Any,
     stopping_criteria: Any,
@@ -196,7 +202,7 @@ def serve_models_with(hook: Callable[..., Any]) -> None:
         @functools.wraps(stock)
         def loop(self: Any, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
             if (
-                hook in self._forward_pre_hooks.values()
+                hook in getattr(self, "_forward_pre_hooks", {}).values()
                 and input_ids.is_cpu
                 and input_ids.dim() == 2
             ):
@@ -207,11 +213,8 @@ def serve_models_with(hook: Callable[..., Any]) -> None:
 
     mixin = utils.GenerationMixin
     # Someone else's patch of a loop stays in charge.
-    is_stock = all(
-        getattr(mixin, n).__globals__ is vars(utils)
-        for n in ("_sample", "_beam_search")
-        if hasattr(mixin, n)
-    )
-    if all(_is_known(*method) for method in _KNOWN.items()) and is_stock:
+    loops = (getattr(mixin, name, None) for name in ("_sample", "_beam_search"))
+    is_stock = all(getattr(loop, "__globals__", None) is vars(utils) for loop in loops)
+    if is_stock and all(_is_known(*method) for method in _KNOWN.items()):
         mixin._sample = wrapped(mixin._sample, _sample)
         mixin._beam_search = wrapped(mixin._beam_search, _beam_search)

@@ -1,5 +1,7 @@
 """IPEX's building blocks for language models. `optimize` finds the same in a model's own code."""
 
+from typing import Any
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -84,4 +86,9 @@ class FastLayerNorm(nn.LayerNorm):
         for name, t in (("weight", weight), ("bias", bias)):
             setattr(self, name, t if isinstance(t, nn.Parameter | None) else nn.Parameter(t))
 
-    apply_function = staticmethod(F.layer_norm)
+    @staticmethod
+    def apply_function(
+        hidden_states: Tensor, normalized_shape: Any, weight: Tensor, bias: Tensor, eps: float
+    ) -> Tensor:
+        shape = [normalized_shape] if isinstance(normalized_shape, int) else normalized_shape
+        return F.layer_norm(hidden_states, shape, weight, bias, eps)

@@ -27,12 +27,14 @@ def _top_p(warper: Any, input_ids: Tensor, scores: Tensor) -> Tensor | None:
     return _C.drop_unlikely(scores, 1 - warper.top_p) if is_usual else None
 
 
-def _forbidding(name: str, applies: Callable[[Any, int], bool]) -> Callable[..., Tensor | None]:
+def _forbidding(
+    name: str, applies: Callable[[Any, int], bool], copies: bool = False
+) -> Callable[..., Tensor | None]:
     """For a processor that forbids the tokens in its attribute `name`, at some lengths."""
 
     def process(processor: Any, input_ids: Tensor, scores: Tensor) -> Tensor | None:
         if not applies(processor, input_ids.shape[-1]):
-            return scores
+            return scores.clone() if copies else scores  # as stock's: the next may write to them
         tokens = getattr(processor, name).reshape(-1)
         if tokens.dtype != torch.long or tokens.device != scores.device:
             return None
@@ -50,10 +52,12 @@ _QUICK: dict[Any, Callable[..., Tensor | None]] = {
         "begin_suppress_tokens", lambda p, length: length == p.begin_index
     ),
     stock.MinLengthLogitsProcessor.__call__: _forbidding(
-        "eos_token_id", lambda p, length: length < p.min_length
+        "eos_token_id", lambda p, length: length < p.min_length, copies=True
     ),
     stock.MinNewTokensLengthLogitsProcessor.__call__: _forbidding(
-        "eos_token_id", lambda p, length: length - p.prompt_length_to_skip < p.min_new_tokens
+        "eos_token_id",
+        lambda p, length: length - p.prompt_length_to_skip < p.min_new_tokens,
+        copies=True,
     ),
 }
 

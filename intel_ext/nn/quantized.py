@@ -25,7 +25,7 @@ _RECORD_BYTES = 512  # one length for all, since distributed checkpoints load in
 
 
 class QuantizedModule(nn.Module):
-    """Holds a quantized weight, in the form that docs/quantization.md describes."""
+    """Holds a quantized weight, in the form that docs/formats.md describes."""
 
     weight_levels: Tensor
     weight_scale: Tensor

@@ -43,7 +43,7 @@ def move_out_of_files(model: nn.Module, dtype: torch.dtype | None) -> None:
 def gather_into_huge_pages(model: nn.Module) -> None:
     """Weights move out of a mapped file too, unless they are so many that paging may be meant."""
     own = (t for m in model.modules() for t in (*m.parameters(False), *m.buffers(False)))
-    tensors = [t for t in own if _C.is_plain_tensor(t) and t.is_cpu]
+    tensors = [t for t in {id(t): t for t in own}.values() if _C.is_plain_tensor(t) and t.is_cpu]
     mapped = list(filter(_C.lies_in_private_file, tensors))
     if sum(t.nbytes for t in mapped) < os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE / 4:
         for tensor in filter(_C.lies_in_private_file, mapped):  # tied ones move once

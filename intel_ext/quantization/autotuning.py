@@ -1,5 +1,7 @@
 """IPEX's `autotune`: the static int8 form of a model that keeps its accuracy."""
 
+import inspect
+import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -32,8 +34,7 @@ def _from_function(model: nn.Module, calibrate: Callable[[nn.Module], Any]) -> l
 
     def note(module: nn.Module, args: Any, kwargs: Any) -> None:
         args, kwargs = copied_arguments(args, kwargs)
-        code = type(module).forward.__code__
-        names = code.co_varnames[1 : code.co_argcount]
+        names = [*inspect.signature(module.forward).parameters]
         batches.append(
             dict(zip(names[: len(args)], args, strict=True)) | kwargs if kwargs else args
         )
@@ -75,6 +76,7 @@ def autotune(
     if eval_func and kind == "absolute":
         budget /= abs(float(eval_func(copy_model(model, {}).eval()))) or 1
     alpha = (smoothquant_args or {}).get("alpha", 0.5)
+    alpha = statistics.median(alpha) if isinstance(alpha, list) else alpha
     config = (
         Static() if smoothquant_args is None else SmoothQuant(0.5 if alpha == "auto" else alpha)
     )

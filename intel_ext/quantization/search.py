@@ -9,17 +9,19 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from .. import _C
 from ..capture import context
+from ..capture.runner import runner_of
+from ..fusion.options import Options
 from ..inspection.difference import relative_rms
-from ..inspection.rehearsal import as_arguments, copied_arguments
+from ..inspection.rehearsal import as_arguments, copied_arguments, rehearse
 from ..inspection.timing import progress, turn
-from ..nn.quantized import QuantizedLayer
+from ..nn.quantized import QuantizedLayer, QuantizedModule
 from ..optimize import optimize
 from .calibration import needs_calibration
 from .configs import Config
@@ -36,13 +38,20 @@ _FEWEST_GROUPS = 6
 _TRIES_AT_MIXING = 3
 
 
+def switches_of(model: nn.Module) -> dict[str, Any]:
+    """Those of `optimize` that an optimized model does not have at their defaults."""
+    options = vars(runner.options) if (runner := runner_of(model)) else {}
+    changed = {name: value for name, value in options.items() if value != getattr(Options, name)}
+    return {name: value for name, value in changed.items() if name not in ("dtype", "epilogues")}
+
+
 @dataclass(frozen=True)
 class Recipe:
     dtype: torch.dtype | None = None
     config: Config | None = None
 
     def make(self, model: nn.Module, calibration: list[Any]) -> nn.Module:
-        model = optimize(model, self.dtype).eval()
+        model = cast(nn.Module, optimize(model, self.dtype, **switches_of(model))).eval()
         if self.config is None:
             return model
         batches = calibration if needs_calibration(self.config) else None
@@ -77,6 +86,13 @@ def _call(model: nn.Module, batch: Any) -> Any:
     return model(*args, **kwargs)
 
 
+def _answer(model: nn.Module, batch: Any, *observers: object) -> Any:
+    """With the same random draws each time, and what the call changes put back."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return rehearse(model, *as_arguments(batch), observers=observers)
+
+
 def as_batches(caller: str, inputs: Any) -> list[Any]:
     batches = [inputs] if isinstance(inputs, Tensor | Mapping) else inputs
     if not isinstance(batches, Iterable) or not (batches := list(batches)):
@@ -98,6 +114,8 @@ class Search:
         budget: float,
         metric: Callable[[nn.Module], Any] | None,
     ) -> None:
+        if any(isinstance(module, QuantizedModule) for module in model.modules()):
+            raise ValueError(f"{caller}: the model is quantized already: pass the float one")
         self._caller, self._model, self._batches, self._metric = caller, model, batches, metric
         self._budget = budget if metric else budget * _MARGIN
         # The others show whether the ranges hold beyond these.
@@ -111,12 +129,11 @@ class Search:
         if not math.isfinite(self._score):
             raise ValueError(f"{caller}: the metric of the float model is {self._score}")
         self.trials = [Trial(Recipe(), self._turn(self._float), 1, _bytes(self._float), 0, True)]
-        self.best, self.best_model = self.trials[0], self._float
+        self.best, self._best_model = self.trials[0], self._float
 
     def _first_call(self, index: int) -> Any:
         try:
-            with torch.no_grad():
-                return _call(self._float, self._batches[index])
+            return _answer(self._float, self._batches[index])
         except Exception as error:
             raise ValueError(f"{self._caller}: batch {index} failed: {error}") from error
 
@@ -128,32 +145,34 @@ class Search:
         if self._metric:
             lost = self._score - float(self._metric(model))
             return math.inf if math.isnan(lost) else lost / max(abs(self._score), math.ulp(0))
-        with torch.no_grad():
-            pairs = zip(self._batches, self._expected, strict=True)
-            return max(relative_rms(_call(model, batch), wanted) or 0 for batch, wanted in pairs)
+        pairs = zip(self._batches, self._expected, strict=True)
+        return max(relative_rms(_answer(model, batch), wanted) or 0 for batch, wanted in pairs)
+
+    def make(self, recipe: Recipe) -> nn.Module:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "quantize: ")
+            return recipe.make(self._model, self.calibration)
 
     def attempt(self, recipe: Recipe, must_gain: bool = True) -> tuple[Trial, nn.Module] | None:
         """None if the recipe does not apply to this model."""
         progress(f"trying {name_of(recipe)}")
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "quantize: ")
-                model = recipe.make(self._model, self.calibration)
+            model = self.make(recipe)
+            error = self._error(model)
         except ValueError:
             return None
-        error = self._error(model)
         with torch.no_grad():
             _call(model, self._batches[0])
         # Beside the best so far, since a machine's speed drifts.
         gain = statistics.median(
-            self._turn(self.best_model) / self._turn(model) for _ in range(_ROUNDS)
+            self._turn(self._best_model) / self._turn(model) for _ in range(_ROUNDS)
         )
         speedup = self.best.speedup * gain
         seconds = self.trials[0].seconds / speedup
         trial = Trial(recipe, seconds, speedup, _bytes(model), error, error <= self._budget)
         self.trials.append(trial)
         if trial.qualifies and (gain > _LEAST_GAIN or not must_gain):
-            self.best, self.best_model = trial, model
+            self.best, self._best_model = trial, model
         return trial, model
 
     def attempt_mixed(self, whole: Trial, model: nn.Module, must_gain: bool = True) -> None:
@@ -202,7 +221,7 @@ class Search:
             ]
             try:
                 with context.observed(context.run_as_stock):  # or each hook would cost a trace
-                    result = _call(self._float, self._batches[-1])
+                    result = _answer(self._float, self._batches[-1], products)
                 return min(relative_rms(result, self._expected[-1]) or 0, 1e6) ** 2
             finally:
                 for hook in hooks:

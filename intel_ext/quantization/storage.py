@@ -1,4 +1,4 @@
-"""A quantized model as one safetensors file, in the format that docs/quantization.md describes."""
+"""A quantized model as one safetensors file, in the format that docs/formats.md describes."""
 
 import os
 import warnings

@@ -1,4 +1,4 @@
-"""A calibration as a JSON file, in the format that docs/quantization.md describes."""
+"""A calibration as a JSON file, in the format that docs/formats.md describes."""
 
 import json
 import os

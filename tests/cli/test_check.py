@@ -13,6 +13,7 @@ from intel_ext.cli import check, main
 
 @pytest.fixture
 def few_cases(monkeypatch):
+    _C.take_failed_proofs()  # which other tests planted
     monkeypatch.setattr(check, "CASES", {"decoding step": check.CASES["decoding step"]})
     monkeypatch.setattr(check, "_scaling", lambda: {"transformer": {1: 1.0}})
 
@@ -36,6 +37,16 @@ def test_a_fault_in_a_kernel_fails_it(few_cases, tmp_path, capsys):
     assert (
         "FAILED decoding step, cpu, float32, usual route: wrong answer" in capsys.readouterr().out
     )
+
+
+def test_a_route_that_fails_its_proof_fails_it(few_cases, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(check, "_routes", lambda case, dtype: ["tile"])
+    _C.spoil_library_tile(True)
+    try:
+        assert main(["check", "--output", str(tmp_path / "report")]) == 1
+    finally:
+        _C.spoil_library_tile(False)
+    assert "oneDNN's tile failed its proof" in capsys.readouterr().out
 
 
 def test_a_report_that_cannot_be_written_is_named_at_once(tmp_path, capsys):

@@ -414,6 +414,23 @@ models[0].train()(x)
         assert part in output.err
 
 
+@pytest.mark.parametrize(
+    "line", ["nn.Sequential(model, nn.Linear(8, 1)).train()(x)", "model(x); optimizer.step()"]
+)
+def test_auto_ipex_does_not_let_a_rounded_model_seem_to_train(script, capfd, line):
+    text = f"""
+import torch
+from torch import nn
+model, x = nn.Sequential(nn.Linear(8, 8)).eval(), torch.ones(2, 8)
+optimizer = torch.optim.SGD(model.parameters())
+with torch.no_grad():
+    model(x)
+{line}
+"""
+    assert main(["run", "--auto-ipex", "--quantize", "weight8", script(text)]) == 1
+    assert "rounded Sequential, which now trains" in capfd.readouterr().err
+
+
 def test_what_is_never_used_may_be_turned_off(script, planned):
     for flags in ([], ["--disable_iomp", "--disable_numactl", "--disable-ipex-graph-mode"]):
         assert main(["run", *flags, script("")]) == 0

@@ -203,8 +203,8 @@ def test_explain_compares_with_the_stock_graph(process_wide, freeze, wrapped):
     names = ops_run(lambda: setattr(model, "report", intel_ext.explain(subject, x)))
     assert model.report.difference == pytest.approx(error.item(), rel=0.01)
     assert (model.report.dtype, error > 1e-4) == ("bfloat16", True)
-    # Four calls of each, so that the timed ones run the executor's final plans.
-    assert (names.count("aten::linear"), names.count("intel_ext::linear")) == (4, 4)
+    # Three calls of each come first, so that the timed ones run the executor's final plans.
+    assert (names.count("aten::linear"), names.count("intel_ext::linear")) == (4, 6)
     assert runs_our_kernels(subject, x)
 
 

@@ -12,6 +12,7 @@ from reference import assert_close
 from transformers.generation import logits_process
 
 from intel_ext import _C, llm
+from intel_ext.llm.processors import quickened
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -34,15 +35,13 @@ def test_top_k_and_the_likeliest_are_stocks(values, k):
 
 @given(scores(), st.sampled_from([0.0, 0.31, 0.9, 0.999]))
 def test_top_p_is_stocks_but_for_the_rounding_of_a_sum(values, p):
-    ours = _C.drop_unlikely(values, 1 - p)
-    narrow, wide = (
-        logits_process.TopPLogitsWarper(min(1, max(0, p + slack)))(None, values)
-        for slack in (-2e-6, 2e-6)
-    )
-    # Stock's sort leaves it open which of equal scores go.
-    narrow, kept, wide = (scores.sort().values for scores in (narrow, ours, wide))
-    assert ((narrow <= kept) & (kept <= wide)).all()
+    warpers = [logits_process.TopPLogitsWarper(min(1, max(0, p + s))) for s in (-2e-6, 0, 2e-6)]
+    ours = quickened(transformers.LogitsProcessorList(warpers[1:2]))(None, values)
+    narrow, wide = warpers[0](None, values), warpers[2](None, values)
+    assert ((narrow <= ours) & (ours <= wide)).all()
     assert ((ours == values) | (ours == -math.inf)).all()
+    has_ties = any(len(row.unique()) < len(row) for row in (r[r.isfinite()] for r in values))
+    assert has_ties or _C.drop_unlikely(values, 1 - p) is not None
 
 
 @given(scores(), st.integers(0, 700))
@@ -119,3 +118,46 @@ def test_scores_that_are_not_numbers_raise_as_in_stock():
     with pytest.raises(RuntimeError, match="probability tensor"):
         generate(fast, do_sample=True, top_p=0.9)
     assert generate(fast, PROMPTS[:1], 1).sequences[0, -1] == 5
+
+
+def test_a_processor_that_writes_in_place_leaves_the_logits_as_in_stock():
+    def lower(input_ids, scores):
+        return scores.sub_(100)
+
+    model, settings = build("llama"), {"min_new_tokens": 1, "eos_token_id": 2}
+    ours, stock = (
+        generate(m, logits_processor=[lower], **settings) for m in (llm.optimize(model), model)
+    )
+    assert_close(torch.stack(ours.logits), torch.stack(stock.logits))
+
+
+def test_a_model_that_is_no_module_keeps_stocks_loop():
+    llm.optimize(model := build("llama"))
+
+    class Wrapper:
+        _sample = transformers.GenerationMixin._sample
+
+        def __getattr__(self, name):
+            if name == "_forward_pre_hooks":
+                raise AttributeError(name)
+            return getattr(model, name)
+
+        __call__ = staticmethod(model)
+
+    def loop(model, input_ids, logits_processor, stopping_criteria, generation_config, **state):
+        return Wrapper()._sample(
+            input_ids, logits_processor, stopping_criteria, generation_config, **state
+        )
+
+    assert torch.equal(generate(model, custom_generate=loop).sequences, generate(model).sequences)
+
+
+def test_a_limit_that_changes_on_the_way_is_obeyed():
+    limit = transformers.MaxLengthCriteria(99)
+
+    def shorten(input_ids, scores):
+        limit.max_length = 8
+        return scores
+
+    fast, settings = llm.optimize(build("llama")), {"stopping_criteria": [limit]}
+    assert generate(fast, logits_processor=[shorten], **settings).sequences.shape[1] == 8

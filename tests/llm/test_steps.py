@@ -1,6 +1,7 @@
 """A step of decoding is one program, in any architecture, and leaves the cache as stock does."""
 
 import copy
+import gc
 import sys
 
 import pytest
@@ -44,6 +45,7 @@ def calls_for_each_token(model, **settings):
 
     def count(tokens):
         events = []
+        gc.collect()  # or other tests' finalizers would be counted
         sys.setprofile(lambda frame, event, argument: events.append(event))
         try:
             generate(model, tokens=tokens, **settings)
@@ -144,7 +146,7 @@ def test_a_cache_from_inference_mode_goes_on_outside_it():
 
 
 def test_weights_lie_side_by_side_and_their_views_follow():
-    model = build("llama", vocab_size=20_000)
+    model = build("llama", vocab_size=40_000)
     view, lent = model.lm_head.weight.detach()[3], model.model.norm.weight.detach().numpy()
     expected = generate(model)
     assert_same_text(generate(llm.optimize(model, inplace=True)), expected)
@@ -154,3 +156,24 @@ def test_weights_lie_side_by_side_and_their_views_follow():
     assert mlp.up_proj.weight.data_ptr() - mlp.gate_proj.weight.data_ptr() == 96 * 64 * 4 + 64
     del model, mlp
     assert view.isfinite().all()
+
+
+def test_a_window_keeps_no_room_for_a_long_prompt():
+    model, prompt = build("mistral"), torch.randint(3, 99, (1, 200))
+    cache = transformers.DynamicCache(config=model.config)
+    layer, fast = cache.layers[0], llm.optimize(model)
+    for tokens in prompt.split([198, 1, 1], 1):
+        logits = fast(tokens, cache=cache).logits
+    assert_close(logits[:, -1], model(prompt).logits[:, -1])
+    keys = vars(layer)["keys"]
+    assert layer.get_seq_length() == 200
+    assert keys.untyped_storage().nbytes() < 100 * keys[:, :, 0].nbytes
+
+
+def test_a_weight_moves_unless_a_slice_of_its_storage_is_held():
+    model = build("llama", vocab_size=100_000, tie_word_embeddings=False)
+    head, table = model.lm_head.weight, model.model.embed_tokens.weight
+    held = torch.empty(0).set_(head.untyped_storage()[: head.nbytes]).view(head.shape)
+    address = table.untyped_storage().data_ptr()
+    llm.optimize(model, inplace=True)
+    assert held.data_ptr() == head.data_ptr() and table.data_ptr() != address

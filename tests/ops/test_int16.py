@@ -108,6 +108,7 @@ def assert_within_a_rounding(call, dtype, count, at_end):
     exact = getattr(reference, op)(**call)
     # What the epilogue makes of sums that are each off by their largest's rounding.
     geometry = ("input", "weight", "dtype", "stride", "padding", "dilation", "groups")
+    geometry += ("transposed", "output_padding")
     sums = getattr(reference, op)(**{name: call[name] for name in geometry if name in call})
     unrounded = getattr(reference, op)(**call | {"dtype": torch.double})
     gain = 1 + exact.abs().max() / sums.abs().max().clamp(min=1)

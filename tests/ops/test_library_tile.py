@@ -81,6 +81,12 @@ def test_every_driver_runs_on_it(tile, spoiled):
     assert min(errors_of_each_driver()) > 1e-3
 
 
+def test_it_is_left_out_while_onednn_is_turned_off(tile, spoiled):
+    spoiled()
+    with torch.backends.mkldnn.flags(enabled=False):
+        assert max(errors_of_each_driver()) < 1e-3
+
+
 def test_a_tile_that_fails_its_proof_is_named_once_and_left_out(route, spoiled, capfd):
     spoiled()
     with warnings.catch_warnings(record=True) as caught:

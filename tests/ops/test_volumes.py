@@ -280,3 +280,65 @@ def test_a_block_that_fills_a_cache_once_is_traced_on_its_second_call(no_grad):
     with counted() as counts:
         assert_close(model(x), expected)
     assert counts.calls == 1
+
+
+@pytest.mark.parametrize(
+    ("layers", "shape"),
+    [
+        ((nn.Conv2d(4, 16, 1), nn.MaxPool3d((2, 1, 1))), (2, 4, 8, 8)),
+        ((nn.Conv3d(4, 8, 1), nn.PixelShuffle(2)), (1, 4, 4, 6, 6)),
+    ],
+)
+def test_an_op_of_another_rank_gets_stocks_layout(layers, shape):
+    model, x = nn.Sequential(*layers), torch.randn(shape)
+    reference.assert_same(intel_ext.optimize(model)(x), model(x))
+
+
+class Normed(nn.Module):
+    def __init__(self, adds):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(16, 16, 1), nn.InstanceNorm2d(16, affine=True)
+        self.activation, self.adds = nn.PReLU(), adds
+
+    def forward(self, x):
+        y = self.conv(x)
+        return y.add_(self.norm(y)) if self.adds else self.activation(self.norm(x)) + y
+
+
+@pytest.mark.parametrize("adds", [False, True])
+def test_instance_norm_allows_the_writes_that_stock_does(adds):
+    def gradient(model):
+        y = model(x)
+        with torch.no_grad():
+            model.norm.weight.add_(1)
+        return torch.autograd.grad(y.square().sum(), x)[0]
+
+    model, x = Normed(adds), channels_last(torch.randn(1, 16, 9, 9)).requires_grad_()
+    assert_close(gradient(intel_ext.optimize(model)), gradient(model))
+
+
+def test_prelu_after_a_norm_has_autocasts_dtype(no_grad):
+    model, x = Normed(False), channels_last(torch.randn(1, 16, 9, 9))
+    fast = intel_ext.optimize(model)
+    assert fast(x).dtype == torch.float32
+    with torch.autocast("cpu"):
+        assert fast(x).dtype == model(x).dtype == torch.bfloat16
+
+
+def test_an_infinite_input_reaches_the_weights_that_it_does_in_stock():
+    model, x = nn.ConvTranspose2d(8, 8, 4, 2, 1), torch.ones(1, 8, 6, 6)
+    x[0, 0, 0, 0] = torch.inf
+    ours, stock = (
+        torch.autograd.grad(m(x).sum(), m.weight)[0] for m in (intel_ext.optimize(model), model)
+    )
+    assert torch.equal(ours.isfinite(), stock.isfinite())
+
+
+def test_a_tied_autoencoder_packs_its_weight_once(no_grad):
+    model = nn.Sequential(nn.Conv2d(32, 32, 4, 2, 1), nn.ConvTranspose2d(32, 32, 4, 2, 1))
+    model[1].weight = model[0].weight
+    fast, x = intel_ext.optimize(model), torch.randn(1, 32, 8, 8)
+    assert "aten::flip" in names_of(lambda: fast(x))[1]
+    y, names = names_of(lambda: fast(x))
+    assert "aten::flip" not in names
+    assert_close(y, model(x))

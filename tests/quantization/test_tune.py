@@ -102,3 +102,41 @@ def test_autotune_gives_a_prepared_model_that_keeps_the_criterion(way):
     small = convert(tuned)
     assert quantized(small) and "0" not in quantized(small)
     assert relative_rms(small(x), model(x)) <= 0.04
+
+
+class Awkward(nn.Module):
+    """It masks an output, draws noise, and keeps state."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers, self.calls = mlp(), nn.Buffer(torch.zeros(()))
+
+    @torch.no_grad()
+    def forward(self, x, noise=0.1):
+        self.calls += 1
+        y = self.layers(x)
+        return (y + noise * torch.randn_like(y)).index_fill(1, torch.tensor([0]), -1e4)
+
+
+def test_a_mask_noise_state_and_switches_do_not_mislead_it(capsys):
+    tuned = intel_ext.tune(intel_ext.optimize(Awkward(), weights_prepack=False), batches(), 0.01)
+    assert {*quantized(tuned).values()} and all("int8" in s for s in quantized(tuned).values())
+    assert tuned.calls == 0 and "weights_prepack=False" in capsys.readouterr().out
+    assert search.switches_of(tuned) == {"weights_prepack": False}
+    with pytest.raises(ValueError, match="quantized already"):
+        intel_ext.tune(tuned, batches())
+
+
+def test_a_config_that_refuses_the_inputs_is_left_out(capsys):
+    inputs = batches(3)
+    inputs[1][0, 1] = torch.nan
+    assert quantized(intel_ext.tune(mlp(), inputs, 0.05))
+    assert "Static" not in capsys.readouterr().out
+
+
+def test_autotune_takes_a_decorated_forward_and_a_list_of_alphas():
+    def calibrate(model):
+        model(batches(1)[0], noise=0)
+
+    settings = {"smoothquant_args": {"alpha": [0.4, 0.6]}, "accuracy_criterion": {"relative": 0.2}}
+    assert quantized(convert(autotune(Awkward(), calib_func=calibrate, **settings)))

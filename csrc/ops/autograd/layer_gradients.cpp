@@ -18,6 +18,7 @@
 #include "ops/host.h"
 #include "ops/layout.h"
 #include "ops/packed_layer.h"
+#include "ops/route.h"
 #include "ops/transposed.h"
 #include "ops/twins.h"
 #include "runtime/memory.h"
@@ -200,8 +201,8 @@ at::Tensor weight_gradient(const LayerBackward& b, const ConvolutionShape& s, bo
     c.depth.padding -= c.depth.dilation;
   }
   const at::Tensor sums = layers.size() > 1 ? at::cat(layers, 1) : layers[0];
-  // That kernel multiplies an infinite gradient by the padding too, and stock's does not.
-  if (groups > 1 && !std::isfinite(sums.sum().item<float>())) return {};
+  // The kernels multiply an infinite gradient by the padding too, and stock's do not.
+  if (!is_pointwise(c) && !std::isfinite(sums.sum().item<float>())) return {};
   at::DimVector sizes(b.weight_sizes);
   std::rotate(sizes.begin() + 1, sizes.begin() + 2, sizes.end());
   return sums.view(sizes).movedim(-1, 1);

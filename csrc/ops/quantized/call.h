@@ -14,7 +14,7 @@ inline constexpr const char* kQuantizedLinear = "intel_ext::quantized_layer.line
 #define INTEL_EXT_WEIGHT_SCHEMA \
   "Tensor weight, Tensor weight_scale, Tensor? weight_zero, int[] shape, int group_size, "
 
-// In the form that docs/quantization.md describes.
+// In the form that docs/formats.md describes.
 struct QuantizedWeight {
   at::Tensor levels;
   at::Tensor scale;

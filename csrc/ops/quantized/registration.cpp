@@ -1,5 +1,6 @@
 // The schemas of the quantized ops, which may only grow, and their kernels for each dispatch key.
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 

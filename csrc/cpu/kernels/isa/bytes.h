@@ -141,7 +141,11 @@ INTEL_EXT_INLINE Ints add_quads(Ints sum, Ints u, Ints s) {
 #elif defined(__aarch64__)
   // It takes signed bytes, and so u as (u - 128) - -128.
   const auto add_dots = [](Ints total, Ints a, Ints b) INTEL_EXT_ALWAYS {
+#if defined(__ARM_FEATURE_DOTPROD)  // `.arch` lasts, and would lower what the build asked for
+    asm("sdot %0.4s, %1.16b, %2.16b" : "+w"(total) : "w"(a), "w"(b));
+#else
     asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(total) : "w"(a), "w"(b));
+#endif
     return total;
   };
   const Ints lowest = (Ints)(Bits{} + 0x80808080);
