@@ -1,12 +1,14 @@
 """`intel-ext bench --zoo`, on entries that need no download."""
 
+import copy
 import json
 
 import pytest
 import torch
+from claims import assert_claims_hold
 from torch import nn
 
-from intel_ext import explain
+from intel_ext import explain, optimize
 from intel_ext.cli import main
 from intel_ext.cli.zoo_entries import ENTRIES, Entry, Workload, _untrained
 
@@ -72,3 +74,22 @@ def test_a_bad_command_names_the_cause(capsys):
     ]:
         assert main(["bench", "--zoo", *words]) == 1
         assert message in capsys.readouterr().err
+
+
+@pytest.mark.full  # some download a model
+@pytest.mark.parametrize("name", ENTRIES)
+def test_explain_fits_a_screen_and_its_claims_are_the_profilers(name, no_grad):
+    class Called(Exception):
+        pass
+
+    def note(module, args, kwargs):
+        raise Called(args, kwargs)
+
+    workload = ENTRIES[name].build()
+    with workload.model.register_forward_pre_hook(note, with_kwargs=True):
+        with pytest.raises(Called) as first_call:
+            workload.call(workload.model.eval())
+    model, (args, kwargs) = optimize(workload.model, inplace=True), first_call.value.args
+    report = explain(model, *args, **kwargs)
+    args, kwargs = copy.deepcopy((args, kwargs))
+    assert_claims_hold(report, lambda: model(*args, **kwargs))
