@@ -181,7 +181,7 @@ void run_on_bytes(const Kernels& k, const Convolution& c, const Operand& input,
   k.survey(w, survey.data());
   const std::vector<float> scales(channels, 1.f / steps);
   k.integer_convolution({bytes.data(), c.batch, c.batch_stride, c.height, c.width, w, survey.data(),
-                         scales.data(), &grid, false, nullptr, nullptr},
+                         scales.data(), &grid, nullptr, nullptr, nullptr},
                         e, kThreads);
 }
 
