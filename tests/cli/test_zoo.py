@@ -86,9 +86,9 @@ def test_explain_fits_a_screen_and_its_claims_are_the_profilers(name, no_grad):
         raise Called(args, kwargs)
 
     workload = ENTRIES[name].build()
-    with workload.model.register_forward_pre_hook(note, with_kwargs=True):
-        with pytest.raises(Called) as first_call:
-            workload.call(workload.model.eval())
+    hook = workload.model.register_forward_pre_hook(note, with_kwargs=True)
+    with hook, pytest.raises(Called) as first_call:
+        workload.call(workload.model.eval())
     model, (args, kwargs) = optimize(workload.model, inplace=True), first_call.value.args
     report = explain(model, *args, **kwargs)
     args, kwargs = copy.deepcopy((args, kwargs))
