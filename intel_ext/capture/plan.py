@@ -105,11 +105,6 @@ def _splits(node: Node) -> bool:
     )
 
 
-def _programs_follow(steps: list[Node | Run]) -> list[bool]:
-    last = max((i for i, step in enumerate(steps) if isinstance(step, Run)), default=0)
-    return [i < last for i in range(len(steps))]
-
-
 @_unseen_by_jit_trace()
 def plan_graph(graph: Graph, name: str, options: Options) -> Plan:
     """Uses `graph` up. The plan has no guards yet."""
@@ -119,10 +114,11 @@ def plan_graph(graph: Graph, name: str, options: Options) -> Plan:
         plan.function, plan.frames, plan.first_work = to_function(steps, name)
         plan.programs = [step.program for step in steps if isinstance(step, Run)]
         plan.sites = {node.meta["label"]: _site(node) for node in graph.nodes}
+        last_run = max((i for i, step in enumerate(steps) if isinstance(step, Run)), default=0)
         plan.splits = [
             (getattr(step.target, "__name__", str(step.target)), _site(step))
-            for step, later in zip(steps, _programs_follow(steps), strict=True)
-            if isinstance(step, Node) and later and _splits(step)
+            for step in steps[:last_run]
+            if isinstance(step, Node) and _splits(step)
         ]
         plan.has_checks = any(node.target is check for node in graph.nodes)
     for node in graph.nodes:

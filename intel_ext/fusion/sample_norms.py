@@ -16,8 +16,9 @@ _INSTANCE: dict[str, Any] = {
     "running_var": None,
     **_AFFINE,
     "use_input_stats": True,
+    "momentum": 0.1,
+    "eps": 1e-5,
 }
-_INSTANCE |= {"momentum": 0.1, "eps": 1e-5}
 
 
 def _is_written_to_after(norm: Node) -> bool:

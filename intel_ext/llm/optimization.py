@@ -55,8 +55,7 @@ def optimize(model: Any, *args: Any, **kwargs: Any) -> Any:
     except TypeError as error:
         raise TypeError(f"llm.optimize: {error}") from None
     if is_pipeline(model):
-        change = lambda held: _optimize(held, *bound.args[1:], **bound.kwargs)  # noqa: E731
-        return change_models(model, change, bool(bound.arguments.get("inplace")))
+        return change_models(_optimize, bound)
     return _optimize(*bound.args, **bound.kwargs)
 
 

@@ -110,8 +110,7 @@ def optimize(model: Any, *args: Any, **kwargs: Any) -> Any:
     if is_pipeline(model):
         if any(isinstance(argument, Optimizer) for argument in bound.arguments.values()):
             raise TypeError("optimize: to train a pipeline's model, pass that model itself")
-        change = lambda held: _optimize(held, *bound.args[1:], **bound.kwargs)  # noqa: E731
-        return change_models(model, change, bool(bound.arguments.get("inplace")))
+        return change_models(_optimize, bound)
     return _optimize(*bound.args, **bound.kwargs)
 
 

@@ -3,6 +3,7 @@
 import copy
 import sys
 from collections.abc import Callable
+from inspect import BoundArguments
 from typing import Any
 
 from torch import nn
@@ -20,11 +21,14 @@ def is_pipeline(thing: object) -> bool:
     )
 
 
-def change_models(pipeline: Any, change: Callable[[nn.Module], nn.Module], inplace: bool) -> Any:
-    """`change` works on each model in place, or else makes a copy for a copy of the pipeline."""
+def change_models(verb: Callable[..., nn.Module], call: BoundArguments) -> Any:
+    """Makes `call` with each model in place of its pipeline, which is copied unless `inplace`."""
+    pipeline, *rest = call.args
     held = {id(value): value for value in vars(pipeline).values() if isinstance(value, nn.Module)}
-    changed: dict[int, Any] = {key: change(model) for key, model in held.items()}
-    if inplace:
+    changed: dict[int, Any] = {
+        key: verb(model, *rest, **call.kwargs) for key, model in held.items()
+    }
+    if call.arguments.get("inplace"):
         return pipeline
     for key, model in held.items():  # a pipeline may hold these too
         for name in ("config", "generation_config"):

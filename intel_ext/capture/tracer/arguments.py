@@ -28,10 +28,14 @@ def is_input(kind: object) -> bool:
     return any(kind is marker for marker in (_C.TENSOR, _C.NUMBER, _C.PAIR, _C.OPENED))
 
 
+def _named(signature: tuple[Any, ...]) -> list[tuple[Any, Any]]:
+    """A positional argument's name is empty. The opened ones' parts come last, under None."""
+    return [entry if type(entry) is tuple else ("", entry) for entry in signature]
+
+
 def inputs_among(signature: tuple[Any, ...], values: int) -> tuple[int, ...]:
     """Which of the values are placeholders. All that follow the arguments' own are."""
-    entries = [entry if type(entry) is tuple else ("", entry) for entry in signature]
-    kinds = [kind for name, kind in entries if name is not None]
+    kinds = [kind for name, kind in _named(signature) if name is not None]
     return tuple(i for i in range(values) if i >= len(kinds) or is_input(kinds[i]))
 
 
@@ -61,7 +65,7 @@ class Arguments:
     def take(
         self, signature: tuple[Any, ...], values: tuple[Any, ...] | None
     ) -> tuple[list[Any], dict[str, Any]]:
-        entries = [entry if type(entry) is tuple else ("", entry) for entry in signature]
+        entries = _named(signature)
         parts = iter(entries.pop()[1] if entries and entries[-1][0] is None else ())
         given = iter(values or ())
         taken = [self._input(kind, next(given, None)) for _, kind in entries]
