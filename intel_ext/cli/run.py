@@ -38,6 +38,9 @@ _MEANINGLESS = {
     "benchmark": (False, "jemalloc keeps its own settings"),
     "ccl-worker-count": (True, "no cores are set aside for oneCCL"),
     "logical-cores-for-ccl": (False, "no cores are set aside for oneCCL"),
+    "hostfile": (True, "there is no MPI, so run this on each machine, with its --node-rank"),
+    "extra-mpi-params": (True, "torchrun starts the ranks, without MPI"),
+    "convert-fp64-to-fp32": (False, "a CPU computes in float64 itself"),
 }
 _FOR_TORCHRUN = ("nnodes", "node_rank", "master_addr", "master_port")
 

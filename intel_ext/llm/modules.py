@@ -6,6 +6,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..nn.fused import FusedLinear
+from .attention import IndirectAccessKVCacheAttention as IndirectAccessKVCacheAttention
+from .attention import PagedAttention as PagedAttention
+from .attention import VarlenAttention as VarlenAttention
+from .rotary import RotaryEmbedding as RotaryEmbedding
 
 
 class LinearSilu(FusedLinear):

@@ -490,7 +490,8 @@ assert intel_ext.explain(own).dtype is None
         (["--nnodes", "2", __file__], "need --master-addr"),
         (["--log-dir", __file__, __file__], "--log-dir"),
         (["--cores-list", "3-1", __file__], "expected a list such as 0-3,8"),
-        (["--hostfile", __file__], "unrecognized arguments: --hostfile"),
+        (["--hostfile", "hosts", "--nnodes", "2", __file__], "a --node-rank on each"),
+        (["--no-such-flag", __file__], "unrecognized arguments: --no-such-flag"),
         (["--latency-mode"], "name the script"),
     ],
 )
