@@ -4,6 +4,7 @@ values     what a program's registers hold, and the builder that makes them
 overloads  which of an op's schemas a call from Python means
 indexing   `x[...]` as views
 layers     fused groups, and the questions about layout that go with them
+operators  Python's operators
 spellings  every other way in which Python spells an op
 runs       cutting a graph into runs
 """

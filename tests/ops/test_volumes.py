@@ -255,9 +255,9 @@ def test_a_static_layer_takes_winograd_where_bytes_are_slow(no_grad, target):
     small = intel_ext.quantize(model, Static(), [x])
     expected = small(x)
     _C.select_target("portable")
+    assert "winograd_sums" in names_of(lambda: small(x))[1]
     for _ in range(4):
-        result, names = names_of(lambda: small(x))
-        assert "winograd_sums" in names or _ > 0
+        result = small(x)
         assert torch.dist(result, expected) < 2e-3 * expected.norm()
     assert torch.dist(result, model(x)) < 0.04 * expected.norm()
 
