@@ -14,7 +14,7 @@ SANITIZED_TESTS = tests/ops/sanitized.py tests/ops/test_kernels.py tests/ops/tes
   tests/overrides/test_recurrent.py tests/overrides/test_backward_passes.py tests/optim/test_layerwise.py \
   tests/program \
   tests/ops/test_quantized_kernels.py tests/ops/test_int16.py tests/ops/test_volumes.py \
-  tests/ops/test_library_tile.py tests/llm/test_decoding.py
+  tests/ops/test_library_tile.py tests/llm/test_decoding.py tests/overrides/test_int16_attention.py
 
 .PHONY: build wheel demo test check-full check-arm sanitize sanitize-kernels sanitize-threads test-gpu \
   bench bench-gpu build-gpu docs lint format clean

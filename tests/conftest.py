@@ -71,3 +71,14 @@ def target(request, route):
     route("intel_ext")
     yield request.param
     _C.select_target(before)
+
+
+# Without VNNI, AVX-512 has no integer tiles.
+@pytest.fixture(params=[t for t in TARGETS if "512" not in t or _C.has_vnni(True)])
+def integers(request, route):
+    """The same, in 16-bit integers wherever they can run."""
+    before = _C.active_target()
+    _C.select_target(request.param)
+    route("int16")
+    yield
+    _C.select_target(before)

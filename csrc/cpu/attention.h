@@ -38,6 +38,8 @@ struct Attention {
   // If given, a dropout of the weights: their bits as in `Dropout`, by [batch, head, query, key].
   const uint8_t* kept = nullptr;
   float kept_factor = 1;
+  // Integers, where they lose nothing, are about as exact as bf16. No backward pass can follow.
+  Method method = Method::direct;
 };
 
 // Of `attention`, which has run, without segments. The last three are written to. Those of the keys

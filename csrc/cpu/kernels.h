@@ -179,6 +179,7 @@ struct Product {
   // If given, it stands for `right`: a row for each of its output pixels, through the whole batch,
   // which holds that pixel's window as [tap][channel]. It has one group and no gaps in its input.
   const Convolution* windows = nullptr;
+  Method method = Method::direct;  // integers serve wherever they lose nothing
 };
 
 // A tensor of [batch, head, token, feature].

@@ -2,7 +2,7 @@
 // the same on every CPU and is read in place.
 #pragma once
 
-#include "cpu/kernels.h"
+#include "cpu/stage.h"
 
 namespace intel_ext::cpu {
 
@@ -102,5 +102,7 @@ struct WeightOnlyLinear {
   const int64_t* choices = nullptr;
   int64_t matrices = 1;
 };
+// Its layers round their input alike.
+using WeightOnlyStage = StageOf<WeightOnlyLinear>;
 
 }  // namespace intel_ext::cpu

@@ -24,6 +24,13 @@ inline constexpr bool kSanitized = false;
 // Has AddressSanitizer report any access to this part of the scratch memory. Only if `kSanitized`.
 void poison(const char* begin, const char* end);
 
+// For the host's records, which a model's weights push out of the cache on every call.
+template <class Object>
+void prefetch_object(const Object* object) {
+  for (uint64_t at = 0; at < sizeof(Object); at += kCacheLine)
+    __builtin_prefetch(reinterpret_cast<const char*>(object) + at);
+}
+
 // Of one core.
 int64_t l2_bytes();
 

@@ -1,7 +1,7 @@
 // The entry points of one build of the kernels.
 #pragma once
 
-#include "cpu/kernels.h"
+#include "cpu/stage.h"
 
 namespace intel_ext::cpu {
 
@@ -40,8 +40,6 @@ struct Twister;
 struct RecurrentCell;
 struct RecurrentStep;
 struct RecurrentStepBack;
-// stage.h
-struct Stage;
 // updates.h
 struct LayerwiseUpdate;
 
@@ -80,6 +78,7 @@ struct Kernels {
   void (*pack_transposed)(const Filter&, const Rows&, void* packed, const Threads&);
   // Goes on with the generator where it stands, and moves it on.
   void (*bernoulli)(Twister&, double probability, uint8_t* bits, int64_t count);
+  int64_t (*multinomial)(Twister&, const float* probabilities, int64_t count);  // likewise
   void (*dropout)(const Dropout&, const Threads&);
   void (*roi_align)(const Regions&, const Threads&);
   // Writes `image` from `pooled`, which holds a gradient.
@@ -99,7 +98,7 @@ struct Kernels {
   void (*survey)(const IntegerWeight&, Survey*);
   void (*integer_convolution)(const IntegerConvolution&, const Epilogue&, const Threads&);
   void (*max_pool_bytes)(const Pooling&, const Threads&);
-  void (*weight_only_linear)(const WeightOnlyLinear&, const Epilogue&, const Threads&);
+  void (*weight_only_linear)(const StageOf<WeightOnlyLinear>&, const Threads&);
   void (*rms_norm)(const RmsNorm&, const Addends&, const Threads&);
   void (*rotary)(const Rotary&, const Threads&);
   // How many times as fast as floats 16-bit integers are multiplied. 0 if they cannot be.
@@ -107,6 +106,8 @@ struct Kernels {
   // An integer method if one is the fastest, and otherwise `direct`.
   Method (*choose_for_convolution)(const Convolution&, Scaling);
   Method (*choose_for_linear)(const Linear&, Scaling);
+  Method (*choose_for_product)(const Product&, Scaling);
+  Method (*choose_for_attention)(const Attention&, Scaling);
   int64_t (*scaled_bytes)(const Filter&, Method);
   // Returns false for weights that integers do not suit.
   bool (*scale_weights)(const Filter&, Method, const void* packed, void* scaled, const Threads&);

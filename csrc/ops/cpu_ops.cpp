@@ -104,7 +104,7 @@ bool packs_weight(const Layer& layer) {
 cpu::Linear linear_in_place(const Layer& layer, const at::Tensor& rows, const at::Tensor& weight) {
   cpu::Linear linear = {rows_of(rows),  rows_of(weight), rows.size(0),
                         weight.size(1), weight.size(0),  dtype_of(layer.compute_dtype())};
-  if (const auto scaling = integer_scaling(weight, linear.compute, false))
+  if (const auto scaling = integer_scaling(dtype_of(weight), linear.compute, false))
     linear.method = kernels().choose_for_linear(linear, *scaling);
   return linear;
 }

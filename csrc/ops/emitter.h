@@ -12,6 +12,8 @@
 
 namespace intel_ext::ops {
 
+struct HeldBack;
+
 // The steps of one op on given operands. They hold addresses, and no tensors or values.
 struct INTEL_EXT_API Steps {
   std::vector<std::function<bool()>> calls;
@@ -44,6 +46,7 @@ class INTEL_EXT_API Emitter {
     if constexpr (std::is_void_v<decltype(step())>) {
       return launch([step] { return step(), true; });
     } else {
+      has_launched_ = true;
       if (!step()) return once(), false;
       if (steps_) steps_->calls.emplace_back(std::move(step));
       return true;
@@ -61,13 +64,17 @@ class INTEL_EXT_API Emitter {
 
   bool can_repeat() const { return steps_; }
   bool has_only_steps() const { return has_only_steps_; }
+  bool has_worked() const { return has_launched_ || !has_only_steps_; }
   int64_t wanted_bytes() const { return wanted_; }
 
-  const bool in_script;  // TorchScript's autocast has rules of its own
+  const bool in_script;           // TorchScript's autocast has rules of its own
+  HeldBack* held_back = nullptr;  // if given, a weight-only layer puts its step there
+  bool is_among_rounded = false;  // the layers around the op are no more exact than bf16
 
  private:
   Steps* steps_;
   bool has_only_steps_;
+  bool has_launched_ = false;
   std::span<char> place_;
   int64_t wanted_ = 0;
 };

@@ -28,7 +28,7 @@ INTEL_EXT_API bool is_ordinary(const at::Tensor& tensor);
 inline bool is_plain(const at::Tensor& tensor) { return is_ordinary(tensor) && tensor.is_cpu(); }
 
 // The same of a contiguous tensor of int64, and of one that is boolean or else plain.
-bool is_plain_index(const at::Tensor& tensor);
+INTEL_EXT_API bool is_plain_index(const at::Tensor& tensor);
 bool is_plain_mask(const at::Tensor& tensor);
 
 // Undefined tensors do not count.

@@ -1,20 +1,16 @@
-// Several linear layers on one input, with one start of the threads and one transposing of that
-// input. Their weights are read where they lie.
-
-#include "cpu/stage.h"
+#include "ops/linear_stage.h"
 
 #include "cpu/table.h"
-#include "ops/bound_epilogue.h"
 #include "ops/cpu_ops.h"
 #include "ops/host.h"
 #include "ops/plain_calls.h"
+#include "ops/quantized/call.h"
 #include "ops/route.h"
 
 namespace intel_ext::ops {
 namespace {
 
-// Takes each layer's arguments in turn. In place of a residual there may be the number of an
-// earlier layer, for its result.
+// Of float layers, whose weights are read where they lie.
 bool linear_stage(Emitter& emit, Stack& stack) {
   const int64_t count = stack.size() / kLinearArguments;
   const at::Tensor& input = stack.at(0).toTensor();
@@ -71,7 +67,44 @@ bool linear_stage(Emitter& emit, Stack& stack) {
   return true;
 }
 
-const Row kStageRow = {"program::linear_stage", Emit(linear_stage)};
+const Row kStageRow = {kLinearStage, Emit(linear_stage)};
 
 }  // namespace
+
+Emit weight_only_stage(std::vector<Emit> members) {
+  return [members](Emitter& emit, Stack& stack) {
+    if (!stack.at(0).toTensor().is_contiguous()) return false;
+    const size_t each = stack.size() / members.size();
+    HeldBack held;
+    Stack results;
+    bool is_chained = false, are_as_wide = true;
+    for (const Emit& member : members) {
+      const size_t i = results.size();
+      Stack own(stack.begin() + i * each, stack.begin() + (i + 1) * each);
+      for (c10::IValue& operand : own) {
+        if (operand.isInt()) operand = results[operand.toInt()], is_chained = true;
+      }
+      INTEL_EXT_RECORD_LAYER(kQuantizedLayer, own);
+      emit.held_back = &held;
+      const bool is_taken = member(emit, own);
+      emit.held_back = nullptr;
+      // Any other work might read a result that is not yet made.
+      if (!is_taken || held.count != int64_t(i) + 1 || emit.has_worked() ||
+          held.layers[i].bits != held.layers[0].bits)
+        return false;
+      are_as_wide &= held.layers[i].outputs == held.layers[0].outputs;
+      results.push_back(std::move(own[0]));
+    }
+    if (is_chained && !are_as_wide) return false;
+    emit.launch([held, is_chained] {
+      cpu::Epilogue epilogues[cpu::kMostInStage];
+      for (int64_t i = 0; i < held.count; ++i) epilogues[i] = held.tails[i].folded(i);
+      kernels().weight_only_linear({held.count, held.layers.data(), epilogues, is_chained},
+                                   threads());
+    });
+    stack = std::move(results);
+    return true;
+  };
+}
+
 }  // namespace intel_ext::ops

@@ -44,7 +44,7 @@ void run_packed(cpu::Convolution c, const Tail& tail, const at::Tensor& weight, 
   const cpu::Filter& f = c.filter;
   keep = keep && can_be_watched(weight);
   c.winograd &= !has_faster_tile(f.compute);
-  if (const auto scaling = integer_scaling(weight, f.compute, keep))
+  if (const auto scaling = integer_scaling(dtype_of(weight), f.compute, keep))
     c.method = k.choose_for_convolution(c, *scaling);
 
   const auto room = [&](int64_t bytes) {

@@ -15,6 +15,7 @@ namespace intel_ext::ops {
 // In their schemas.
 inline constexpr size_t kLinearArguments = 20;
 inline constexpr size_t kConvolutionArguments = 27;
+inline constexpr size_t kLinearDtype = 14;
 inline constexpr std::array<size_t, 2> kLinearResiduals = {8, 12};  // `before` and `after`
 
 // Each returns what `body` does, or false if the call needs stock ops or a change of layout.

@@ -45,18 +45,10 @@ bool weight_only_is_exact(int bits) {
   cpu::Epilogue epilogue;
   epilogue.scale = ones.data(), epilogue.shift = zeros.data();
   epilogue.out = {out.data(), cpu::Dtype::f32, kOutputs};
-  kernels().weight_only_linear({{input.data()},
-                                1,
-                                kInputs,
-                                kOutputs,
-                                levels.data(),
-                                bits,
-                                scales.data(),
-                                cpu::Dtype::f16,
-                                zero_points.data(),
-                                kInputs,
-                                true},
-                               epilogue, threads());
+  const cpu::WeightOnlyLinear layer = {{input.data()},     1,       kInputs,       kOutputs,
+                                       levels.data(),      bits,    scales.data(), cpu::Dtype::f16,
+                                       zero_points.data(), kInputs, true};
+  kernels().weight_only_linear({1, &layer, &epilogue}, threads());
   const float sum = std::accumulate(input.begin(), input.end(), 0.f);
   for (int64_t j = 0; j < kOutputs; ++j) {
     if (!(std::abs(out[j] - sum * j) <= 1e-6 * std::abs(sum * j))) return false;

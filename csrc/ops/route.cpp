@@ -14,7 +14,7 @@ namespace intel_ext::ops {
 namespace {
 
 std::atomic<std::optional<Route>> forced{std::nullopt};
-std::atomic<bool> forced_int16{false};
+std::atomic<bool> forced_int16{false}, is_tf32_allowed{false};
 
 // Our drivers have no pairs of fp16 to give a tile.
 bool onednn_has_amx(at::ScalarType dtype) { return dtype == at::kHalf && has_amx(dtype); }
@@ -81,14 +81,19 @@ bool packs_linear_weight(const at::Tensor& weight, at::ScalarType compute) {
          std::min(weight.size(0), weight.size(1)) < 256;
 }
 
-std::optional<cpu::Scaling> integer_scaling(const at::Tensor& weight, cpu::Dtype compute,
-                                            bool is_kept) {
+std::optional<cpu::Scaling> integer_scaling(cpu::Dtype operands, cpu::Dtype compute, bool is_kept) {
+  if (compute == cpu::Dtype::f32 && !is_tf32_allowed.load()) return {};
   // Stock then rounds nothing but the result, which leaves no room for the error of integers.
-  if (compute == cpu::Dtype::f16 && weight.scalar_type() == at::kHalf) return {};
+  if (compute != cpu::Dtype::bf16 && operands == cpu::Dtype::f16) return {};
   if (has_faster_tile(compute)) return {};
   prove_quads();
   if (!forced.load()) return is_kept ? cpu::Scaling::kept : cpu::Scaling::each_call;
   return forced_int16.load() ? std::optional(cpu::Scaling::forced) : std::nullopt;
+}
+
+void allow_tf32(bool is_allowed) {
+  is_tf32_allowed.store(is_allowed);
+  ++route_changes();
 }
 
 void force_route(std::optional<Route> route, bool int16, bool library_tile) {

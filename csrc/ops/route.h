@@ -31,10 +31,13 @@ INTEL_EXT_API void force_route(std::optional<Route> route, bool int16 = false,
                                bool library_tile = false);
 
 // What the kernels' cost model may assume of 16-bit integers, or nothing if they are ruled out.
-std::optional<cpu::Scaling> integer_scaling(const at::Tensor& weight, cpu::Dtype compute,
-                                            bool is_kept);
+// `operands` is the dtype that the weight comes in.
+std::optional<cpu::Scaling> integer_scaling(cpu::Dtype operands, cpu::Dtype compute, bool is_kept);
 
-// Counts the times that a test has changed the routes, or has had the CPU play a device.
+// Whether fp32 layers may be as exact as TF32, which integers are.
+INTEL_EXT_API void allow_tf32(bool is_allowed);
+
+// Counts the times that these have changed the routes, or a test has had the CPU play a device.
 std::atomic<int64_t>& route_changes();
 
 // How this thread's last convolution or linear layer made its sums.

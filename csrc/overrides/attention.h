@@ -17,6 +17,9 @@ std::optional<cpu::Attention> describe_attention(Emitter& emit, const at::Tensor
                                                  OptionalTensor& mask, bool causal,
                                                  std::optional<double> scale);
 
+// For a call that no backward pass follows.
+cpu::Method attention_method(const Emitter& emit, const cpu::Attention& attention);
+
 // Without the axes that it was expanded along, but for the keys'.
 at::Tensor stored_part(at::Tensor mask);
 

@@ -1,10 +1,9 @@
 #include "overrides/masks.h"
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/bernoulli_cpu_dispatch.h>
 
-#include "cpu/random.h"
 #include "cpu/table.h"
+#include "ops/generator.h"
 
 namespace intel_ext::overrides {
 namespace {
@@ -13,18 +12,9 @@ at::Tensor draw(int64_t count, double probability, at::CPUGeneratorImpl& generat
   at::Tensor mask = empty_result({cpu::mask_bytes(count)}, at::kByte);
   uint8_t* bits = mask.mutable_data_ptr<uint8_t>();
   std::fill(bits + count / 8, bits + mask.numel(), 0);
-  const std::lock_guard lock(generator.mutex_);
-  at::mt19937 engine = generator.engine();
-  at::mt19937_data_pod data = engine.data();
-  // Torch counts the words that are left, plus one.
-  cpu::Twister twister = {{}, cpu::Twister::kWords + 1 - data.left_};
-  std::ranges::copy(data.state_, twister.words);
-  ops::kernels().bernoulli(twister, probability, bits, count);
-  std::ranges::copy(twister.words, data.state_.begin());
-  data.next_ = twister.next;
-  data.left_ = cpu::Twister::kWords + 1 - twister.next;
-  engine.set_data(data);
-  generator.set_engine(engine);
+  ops::with_twister(generator, [&](cpu::Twister& twister) {
+    ops::kernels().bernoulli(twister, probability, bits, count);
+  });
   return mask;
 }
 

@@ -4,10 +4,9 @@
 
 #include <cmath>
 
-#include "cpu/attention.h"
 #include "cpu/table.h"
 #include "ops/route.h"
-#include "overrides/kernels.h"
+#include "overrides/attention.h"
 #include "overrides/overrides.h"
 
 namespace intel_ext::overrides {
@@ -40,23 +39,24 @@ OptionalTensor on_our_kernel(Emitter& emit, const at::Tensor& query, const at::T
   const int64_t queries = std::ranges::max(segments, {}, &cpu::Segment::queries).queries;
   const int64_t keys = std::ranges::max(segments, {}, &cpu::Segment::keys).keys;
   at::Tensor out = emit.result(query.sizes(), result_strides(query, features), dtype);
-  const auto heads_of = [](const at::Tensor& t) {
+  const auto packed_heads = [](const at::Tensor& t) {
     return cpu::Heads{t.const_data_ptr(), ops::dtype_of(t), 0, t.stride(1), t.stride(2)};
   };
-  const cpu::Attention a = {heads_of(query),
-                            heads_of(key),
-                            heads_of(value),
-                            {},
-                            count,
-                            heads,
-                            key.size(1),
-                            queries,
-                            std::max<int64_t>(keys, 1),
-                            features,
-                            static_cast<float>(scale.value_or(1 / std::sqrt(features))),
-                            causal,
-                            heads_of(out),
-                            nullptr};
+  cpu::Attention a = {packed_heads(query),
+                      packed_heads(key),
+                      packed_heads(value),
+                      {},
+                      count,
+                      heads,
+                      key.size(1),
+                      queries,
+                      std::max<int64_t>(keys, 1),
+                      features,
+                      static_cast<float>(scale.value_or(1 / std::sqrt(features))),
+                      causal,
+                      packed_heads(out),
+                      nullptr};
+  a.method = attention_method(emit, a);
   const bool stands = emit.launch([a, segments] {
     cpu::Attention packed = a;
     packed.segments = segments.data();

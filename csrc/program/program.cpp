@@ -124,9 +124,21 @@ class Program::Call {
   }
 
   bool takes_inputs() {
-    const auto take = [&](Register r) { return stamp(r); };
-    return std::ranges::all_of(graph_.inputs, take) &&
-           std::ranges::all_of(program_.constants_, take);
+    constexpr size_t kAhead = 6;
+    const auto tensor = [&](size_t i) {
+      const bool is_one = i < inputs_.size() && inputs_[i].isTensor();
+      return is_one ? inputs_[i].toTensor().unsafeGetTensorImpl() : nullptr;
+    };
+    for (size_t i = 0; i < inputs_.size(); ++i) {
+      if (const c10::TensorImpl* t = tensor(i + 2 * kAhead)) {
+        cpu::prefetch_object(t);
+        cpu::prefetch_object(&frame_.stamps[graph_.inputs[i + 2 * kAhead]]);
+      }
+      if (const c10::TensorImpl* t = tensor(i + kAhead); t && t->has_storage())
+        cpu::prefetch_object(t->unsafe_storage().unsafeGetStorageImpl());
+      if (!stamp(graph_.inputs[i])) return false;
+    }
+    return std::ranges::all_of(program_.constants_, [&](Register r) { return stamp(r); });
   }
 
   std::optional<Stack> run(c10::function_ref<void()> serve_signals) {
@@ -173,10 +185,13 @@ class Program::Call {
     const size_t i = place_;
     Outcome outcome = Outcome::given_up;
     try {
-      std::optional<at::RecordFunction> event;
-      if (is_observed_ && shows_labels() && graph_.nodes[i].op.kind <= Kind::view)
-        event.emplace(at::RecordScope::FUNCTION).before(labels_of(i));
-      outcome = repeat(i) ? Outcome::done : bind(i);
+      if (is_observed_ && shows_labels() && graph_.nodes[i].op.kind <= Kind::view) {
+        at::RecordFunction event(at::RecordScope::FUNCTION);
+        event.before(labels_of(i));
+        outcome = bind(i);
+      } else {
+        outcome = repeat(i) ? Outcome::done : bind(i);
+      }
     } catch (const std::exception&) {  // the host will meet it again
     }
     if ((has_failed_ = outcome == Outcome::given_up)) return;

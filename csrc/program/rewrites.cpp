@@ -6,12 +6,13 @@
 #include <cmath>
 #include <map>
 
-#include "cpu/stage.h"
 #include "ops/as_written.h"
 #include "ops/checks.h"
 #include "ops/layout.h"
 #include "ops/plain_calls.h"
+#include "ops/quantized/call.h"
 #include "program/match.h"
+#include "program/stages.h"
 #include "program/token_axes.h"
 
 namespace intel_ext::program {
@@ -293,43 +294,6 @@ bool cat_in_place(Match& m) {
   return !unmade.empty() && m.replace_with_stand_ins("program::cat_in_place", operands, unmade);
 }
 
-// Those that read one input run as one stage, in the place of the first.
-void join_linear_layers(Editor& e) {
-  const std::vector<Node>& nodes = e.graph.nodes;
-  const auto is_layer = [&](int32_t i) {
-    return !e.is_taken[i] && is_named(nodes[i], {ops::kLinear});
-  };
-  for (int32_t first = 0; first < std::ssize(nodes); ++first) {
-    if (!is_layer(first) || e.reads[nodes[first].operands[0]] < 2) continue;
-    std::vector<int32_t> members = {first};
-    for (int32_t i = first + 1; i < std::ssize(nodes) && std::ssize(members) < cpu::kMostInStage;
-         ++i) {
-      if (!is_layer(i) || nodes[i].operands[0] != nodes[first].operands[0]) continue;
-      // Only a residual may be another's result.
-      bool fits = e.can_move_up(i, first, members);
-      for (size_t k = 0; k < ops::kLinearArguments; ++k) {
-        fits &= std::ranges::count(ops::kLinearResiduals, k) ||
-                !std::ranges::count(members, e.maker[nodes[i].operands[k]]);
-      }
-      if (fits) members.push_back(i);
-    }
-    if (members.size() < 2) continue;
-    Node stage = {
-        {"program::linear_stage", Kind::compute, ops::find_row("program::linear_stage")}, {}, {}};
-    for (const int32_t member : members) {
-      for (const Register r : nodes[member].operands) {
-        const auto earlier = std::ranges::find(stage.results, r);
-        stage.operands.push_back(
-            earlier == stage.results.end()
-                ? r
-                : e.graph.new_register(int64_t{earlier - stage.results.begin()}));
-      }
-      stage.results.push_back(nodes[member].results[0]);
-    }
-    e.replace(members, std::move(stage), /*at_first=*/true);
-  }
-}
-
 // A boolean mask that several layers' attention reads is made an addend ahead of the first.
 void convert_masks_once(Editor& e) {
   std::map<Register, std::pair<Register, int32_t>> addends;  // with the node that makes each
@@ -355,6 +319,27 @@ void convert_masks_once(Editor& e) {
   }
 }
 
+// Attention need be no more exact than the layers that make its operands.
+void loosen_attention(Editor& e) {
+  const auto rounds = [&](const Node& node) {
+    if (is_named(node, {ops::kLinear}))
+      return e.is_int(node.operands[ops::kLinearDtype], {int64_t(at::kBFloat16)});
+    return node.op.name.starts_with(ops::kQuantizedLinear) && !node.op.name.ends_with(".none");
+  };
+  bool has_rounded = false;
+  for (Node& node : e.graph.nodes) {
+    has_rounded |= rounds(node);
+    if (!has_rounded || !node.op.emit ||
+        !(is_attention(node) ||
+          is_named(node, {"program::attention", "program::packed_attention"})))
+      continue;
+    node.op.emit = [row = std::move(node.op.emit)](ops::Emitter& emit, Stack& stack) {
+      emit.is_among_rounded = !ops::autocast_is_turned_off(at::kCPU);
+      return row(emit, stack);
+    };
+  }
+}
+
 void apply(Editor& editor, std::initializer_list<bool (*)(Match&)> rules) {
   for (const auto rule : rules) {
     for (size_t i = 0; i < editor.graph.nodes.size(); ++i) {
@@ -377,6 +362,7 @@ void rewrite(Graph& graph) {
   apply(editor, {rms_norm<true>, summed_norm, rotary, attention, padding, activated_norm, gate,
                  cat_in_place});
   convert_masks_once(editor);
+  loosen_attention(editor);
   join_linear_layers(editor);
 }
 

@@ -9,7 +9,9 @@
 namespace intel_ext::program {
 namespace {
 
-bool is_quantized_linear(const Node& node) { return node.op.name == ops::kQuantizedLinear; }
+bool is_quantized_linear(const Node& node) {
+  return node.op.name.starts_with(ops::kQuantizedLinear);
+}
 
 bool is_pointwise(const Node& node) {
   return is_named(

@@ -48,6 +48,7 @@ class QuantizedForm {
         stand_in_(ops::stand_in_weight(shape_, form.attr("dtype").cast<at::ScalarType>())) {}
 
   const at::Tensor& stand_in() const { return stand_in_; }
+  const std::string& rounding() const { return rounding_; }
 
   std::optional<ops::QuantizedLayer> bind(const OptionalTensor* t, const ops::Layer& layer,
                                           const ops::Geometry& geometry) const {
@@ -145,7 +146,8 @@ class FusedCall {
   // For a quantized layer, whose op has no `as_written`. It takes None for the weight, and the
   // weight's parts last.
   program::Op as_op() const {
-    return {is_convolution_ ? ops::kQuantizedLayer : ops::kQuantizedLinear, program::Kind::compute,
+    const std::string linear = std::string(ops::kQuantizedLinear) + form_.value().rounding();
+    return {is_convolution_ ? ops::kQuantizedLayer : linear, program::Kind::compute,
             [*this](ops::Emitter& emit, ops::Stack& stack) {
               Tensors t;
               for (size_t i = 0; i < t.size(); ++i)

@@ -3,6 +3,7 @@
 #include <ATen/SavedTensorHooks.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
+#include "cpu/runtime.h"
 #include "python/dict_versions.h"
 #include "python/markers.h"
 
@@ -71,6 +72,12 @@ py::object dict_of(PyObject* object) {
   return dict;
 }
 
+// An object's first fields, and the place ahead of it where Python keeps its dict.
+void prefetch_head(const void* object) {
+  __builtin_prefetch(static_cast<const char*>(object) - 32);
+  __builtin_prefetch(static_cast<const char*>(object) + 31);
+}
+
 // What the dicts were when the guards last held. A model's weights push its modules out of the
 // cache on every call, so reading one line of each dict is several times faster than searching it.
 struct Seen {
@@ -79,21 +86,31 @@ struct Seen {
     PyObject* object;
     PyTypeObject* type;  // if the dict is `object`'s; null if it is `object` itself
     DictVersion version;
+    const void* dict;  // only to prefetch
   };
 
   bool is_unchanged(PyObject* root) const {
     constexpr size_t kAhead = 12;
     for (size_t i = 0; i < entries.size(); ++i) {
-      if (i + kAhead < entries.size()) __builtin_prefetch(entries[i + kAhead].object);
-      const auto& [object, type, version] = entries[i];
+      if (i + kAhead < entries.size()) {
+        prefetch_head(entries[i + kAhead].object);
+        prefetch_head(entries[i + kAhead].dict);
+      }
+      const auto& [object, type, version, dict] = entries[i];
       PyObject* owner = object == Py_None ? root : object;
       if (type && Py_TYPE(owner) != type) return false;
       if (!version.is_current(type ? dict_of(owner).ptr() : owner)) return false;
     }
     // `.to()` changes a tensor, and no dict.
-    return !entries.empty() && std::ranges::all_of(tensors, [](const auto& tensor) {
-      return is_plain_tensor(tensor.first) && tensor_kind(tensor.first) == tensor.second;
-    });
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      if (i + kAhead < tensors.size()) prefetch_head(tensors[i + kAhead].first);
+      if (i + kAhead / 2 < tensors.size())
+        cpu::prefetch_object(
+            THPVariable_Unpack(tensors[i + kAhead / 2].first).unsafeGetTensorImpl());
+      const auto [tensor, kind] = tensors[i];
+      if (!is_plain_tensor(tensor) || tensor_kind(tensor) != kind) return false;
+    }
+    return !entries.empty();
   }
 
   std::vector<Entry> entries;
@@ -124,13 +141,13 @@ bool guards_hold(py::handle root, const py::tuple& groups, Seen& seen) {
   seen.tensors.clear();
   const auto note = [&](PyObject* found) {
     if (!PyDict_Check(found)) return void(seen.tensors.emplace_back(found, tensor_kind(found)));
-    entries.push_back({found, nullptr, DictVersion(found)});
+    entries.push_back({found, nullptr, DictVersion(found), found});
   };
   const auto object = [&](PyObject** record) {  // (object or None for the root, type, entries)
     PyObject* owner = record[0] == Py_None ? root.ptr() : record[0];
     if (reinterpret_cast<PyObject*>(Py_TYPE(owner)) != record[1]) return false;
     const py::object dict = dict_of(owner);
-    entries.push_back({record[0], Py_TYPE(owner), DictVersion(dict.ptr())});
+    entries.push_back({record[0], Py_TYPE(owner), DictVersion(dict.ptr()), dict.ptr()});
     return entries_hold(dict.ptr(), record[2], note);
   };
   const auto dict = [&](PyObject** record) {

@@ -92,6 +92,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("spoil_library_tile", ops::spoil_library_tile);
   module.def("cpu_quota", cpu_quota);
   module.def("stock_is_native", ops::onednn::computes_natively);
+  module.def("allow_tf32", ops::allow_tf32);
   module.def("force_route", force_route);
   module.def("take_last_method", take_last_method);
   module.def("simulate_cores", simulate_cores);

@@ -1,16 +1,20 @@
-"""IPEX's process-wide switches. They apply to the models that are optimized afterwards."""
+"""IPEX's process-wide switches. All but TF32 apply to the models that are optimized afterwards."""
 
 import enum
 
+from .. import _C
 from ..optimize import defaults
 
 
 class FP32MathMode(enum.IntEnum):
-    """How fp32 layers are computed. TF32 is for GPUs, and is refused."""
+    """How fp32 layers are computed."""
 
     FP32 = 0
     TF32 = 1
     BF32 = 2
+
+
+_mode = FP32MathMode.FP32
 
 
 def _check_device(caller: str, device: object) -> None:
@@ -19,20 +23,20 @@ def _check_device(caller: str, device: object) -> None:
 
 
 def set_fp32_math_mode(mode: FP32MathMode = FP32MathMode.FP32, device: str = "cpu") -> None:
-    """With BF32, `optimize` computes fp32 layers in bf16 on CPUs where that is faster."""
+    """Lets fp32 layers compute with bf16's digits or TF32's, on CPUs where that is faster."""
+    global _mode
     _check_device("set_fp32_math_mode", device)
-    if mode is not FP32MathMode.FP32 and mode is not FP32MathMode.BF32:
-        raise ValueError(
-            "set_fp32_math_mode: mode must be FP32MathMode.FP32 or FP32MathMode.BF32, "
-            f"but got {mode!r}"
-        )
+    if not isinstance(mode, FP32MathMode):
+        raise ValueError(f"set_fp32_math_mode: mode must be an FP32MathMode, but got {mode!r}")
+    _mode = mode
     defaults.fp32_in_bf16 = mode is FP32MathMode.BF32
+    _C.allow_tf32(mode is FP32MathMode.TF32)
 
 
 def get_fp32_math_mode(device: str = "cpu") -> FP32MathMode:
     """The mode that was last set."""
     _check_device("get_fp32_math_mode", device)
-    return FP32MathMode.BF32 if defaults.fp32_in_bf16 else FP32MathMode.FP32
+    return _mode
 
 
 def enable_auto_channels_last() -> None:

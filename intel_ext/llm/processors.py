@@ -18,6 +18,11 @@ from .. import _C
 Processor = Callable[[Tensor, Tensor], Tensor]
 
 
+def _penalty(processor: Any, input_ids: Tensor, scores: Tensor) -> Tensor | None:
+    is_usual = getattr(processor, "prompt_ignore_length", None) is None
+    return _C.penalize(scores, input_ids, processor.penalty) if is_usual else None
+
+
 def _top_k(warper: Any, input_ids: Tensor, scores: Tensor) -> Tensor | None:
     return _C.keep_top_k(scores, warper.top_k) if warper.filter_value == -math.inf else None
 
@@ -45,6 +50,7 @@ def _forbidding(
 
 # Stock's own `__call__` is the key, so that subclasses and patches stay in charge.
 _QUICK: dict[Any, Callable[..., Tensor | None]] = {
+    stock.RepetitionPenaltyLogitsProcessor.__call__: _penalty,
     stock.TopKLogitsWarper.__call__: _top_k,
     stock.TopPLogitsWarper.__call__: _top_p,
     stock.SuppressTokensLogitsProcessor.__call__: _forbidding("suppress_tokens", lambda p, n: True),

@@ -166,7 +166,7 @@ def test_workers_that_exist_already_are_moved_too(threads):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: ipex.set_fp32_math_mode(ipex.FP32MathMode.TF32), "mode must be"),
+        (lambda: ipex.set_fp32_math_mode("bf32"), "mode must be"),
         (lambda: ipex.get_fp32_math_mode("xpu"), "device must be 'cpu'"),
         (lambda: ipex.verbose(7).__enter__(), "level must be"),
         (lambda: CPUPool([1 << 20]), "must be some of the CPUs"),

@@ -158,7 +158,8 @@ bool check_weight_only(const Kernels& k, Dtype dtype) {
                               size,
                               pick(0, 3) > 0};
   return agrees(
-      k, rows, outputs, [&](const Epilogue& e) { k.weight_only_linear(l, e, kThreads); }, sum);
+      k, rows, outputs, [&](const Epilogue& e) { k.weight_only_linear({1, &l, &e}, kThreads); },
+      sum);
 }
 
 // The float convolution `c`, on bytes.

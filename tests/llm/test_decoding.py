@@ -44,6 +44,16 @@ def test_top_p_is_stocks_but_for_the_rounding_of_a_sum(values, p):
     assert has_ties or _C.drop_unlikely(values, 1 - p) is not None
 
 
+@given(scores(), st.sampled_from([0.5, 1.1, 3.0]), st.integers(1, 40), st.booleans())
+def test_the_repetition_penalty_is_stocks(values, penalty, length, is_beyond):
+    earlier = torch.randint(values.shape[1], (len(values), length))
+    earlier[0, 0] += is_beyond * values.shape[1]  # a token that the model reads and never writes
+    stock = logits_process.RepetitionPenaltyLogitsProcessor(penalty)
+    ours = quickened(transformers.LogitsProcessorList([stock]))(earlier, values)
+    assert torch.equal(ours, stock(earlier, values))
+    assert (_C.penalize(values, earlier, penalty) is None) == is_beyond
+
+
 @given(scores(), st.integers(0, 700))
 def test_a_seed_gives_stocks_draws_and_leaves_the_generator_as_stock_does(values, earlier):
     ours, stock = torch.Generator().manual_seed(earlier), torch.Generator().manual_seed(earlier)

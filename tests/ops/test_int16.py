@@ -6,6 +6,7 @@ import pytest
 import reference
 import torch
 import torch.nn.functional as F
+from blocks import ops_run
 from devices import TARGETS
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -30,16 +31,6 @@ LAYERS = {
 EVERY_LAYER = pytest.mark.parametrize(
     ("name", "dtype"), [(n, d) for n in LAYERS for d in (BF16, F16) if (n, d) != ("winograd", F16)]
 )
-
-
-# Without VNNI, AVX-512 has no integer tiles.
-@pytest.fixture(params=[t for t in TARGETS if "512" not in t or _C.has_vnni(True)])
-def integers(request, route):
-    before = _C.active_target()
-    _C.select_target(request.param)
-    route("int16")
-    yield
-    _C.select_target(before)
 
 
 def layer(name, dtype):
@@ -355,6 +346,65 @@ def test_gradients_are_as_accurate_as_autocasts(integers, name, size):
     assert ("int16" in _C.take_last_method()) == (size > 1e-20)
     for mine, stock, exact in zip(ours, gradients(BF16), gradients(torch.double), strict=True):
         assert rms_error(mine, exact) <= 1.25 * rms_error(stock, exact)
+
+
+@pytest.mark.parametrize("strided", [False, True])
+@pytest.mark.parametrize("kind", ["plain", "sparse", "marker", "tiny", "infinite"])
+def test_a_weights_gradient_over_many_pixels_is_as_accurate_as_autocasts(integers, kind, strided):
+    side, stride = (3, [2]) if strided else (1, [1])
+    input, weight = torch.randn(2, 20, 49, 47).relu(), torch.randn(30, 20, side, side)
+    upstream = torch.randn(F.conv2d(input, weight, stride=stride).shape)
+    if kind == "sparse":
+        upstream *= torch.rand(upstream.shape) < 0.1
+    elif kind == "marker":  # which the loss leaves out
+        input[:, :, ::12], upstream[:, :, :: 12 // stride[0]] = -9999, 0
+        upstream[:, :, 12 // stride[0] - 1 :: 12 // stride[0]] = 0
+    elif kind == "tiny":
+        upstream *= 1e-30
+    elif kind == "infinite":
+        upstream[1, 3, 5, 7] = torch.inf
+    upstream = upstream.bfloat16()
+
+    def gradient(rounding):
+        operand = input.to(rounding).double()
+        found = nn.grad.conv2d_weight(operand, weight.shape, upstream.double(), stride)
+        return found.to(rounding)
+
+    def our_gradient():
+        result = ops.convolution(input, weight.requires_grad_(), stride=stride, dtype=BF16)
+        return torch.autograd.grad(result, weight, upstream)[0]
+
+    ours, has_pairs = our_gradient(), _C.active_target() in ("avx512_bf16", "wide")
+    assert ("intel_ext::int16_product" in ops_run(our_gradient)) != has_pairs
+    _C.force_route("intel_ext")
+    if kind == "plain" and not has_pairs:
+        assert not torch.equal(ours, our_gradient())
+    exact = gradient(torch.double)
+    assert torch.equal(finite := ours.isfinite(), exact.isfinite())
+    assert rms_error(ours[finite], exact[finite]) <= rms_error(
+        gradient(BF16)[finite], exact[finite]
+    )
+
+
+@pytest.mark.parametrize("name", ["packed", "in place", "pointwise", "strided"])
+@pytest.mark.parametrize("size", [1, 1e-9, 1e9])
+def test_tf32_has_fp16s_digits_and_fp32s_range(integers, name, size):
+    call = layer(name, torch.float32)
+    plain = {key: call[key].half() for key in ("input", "weight")}
+    exact = getattr(reference, op_of(call))(**call | {"dtype": torch.double})
+    rounded = getattr(reference, op_of(call))(**call | plain | {"dtype": torch.double})
+    call["input"] *= size
+    try:
+        intel_ext.set_fp32_math_mode(intel_ext.FP32MathMode.TF32)
+        assert intel_ext.get_fp32_math_mode() is intel_ext.FP32MathMode.TF32
+        ours, method = run(call)
+    finally:
+        intel_ext.set_fp32_math_mode(intel_ext.FP32MathMode.FP32)
+    assert (method, ours.dtype) == ("int16", torch.float32)
+    assert rms_error(ours / size, exact) <= rms_error(rounded, exact)
+    ours, method = run(call)
+    assert "int16" not in method
+    reference.assert_close(ours / size, exact.float())
 
 
 @pytest.mark.parametrize("target", TARGETS)

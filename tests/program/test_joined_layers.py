@@ -10,6 +10,9 @@ from hypothesis import strategies as st
 from reference import assert_same
 from torch import nn
 
+from intel_ext import quantize
+from intel_ext.quantization import WeightOnly
+
 pytestmark = [
     pytest.mark.usefixtures("no_grad"),
     pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning"),
@@ -54,6 +57,31 @@ def test_layers_on_one_input_are_one_stage(target, host, forward, widths, rows):
     layers = {"q": nn.Linear(inputs, first), "k": nn.Linear(inputs, first, bias=False)}
     model = block(forward, **layers, v=nn.Linear(inputs, last))
     assert "program::linear_stage" in nodes_run(host, model, *((1, n, inputs) for n in rows))
+
+
+def gated_by_one_output(s, x):
+    return s.one(x).sigmoid() * s.q(x), s.k(x)
+
+
+@settings(max_examples=16)
+@given(
+    forward=st.sampled_from([three_layers, gated_mlp, gated_by_one_output]),
+    widths=st.lists(st.integers(64, 330), min_size=3, max_size=3),
+    rows=st.sampled_from([1, 2, 3, 7, 9, 70]),
+    config=st.builds(WeightOnly, bits=st.sampled_from([4, 8]), round_inputs=st.booleans()),
+    count=st.sampled_from([1, 2, 5]),
+)
+def test_weight_only_layers_in_a_stage_give_what_each_does_alone(
+    target, threads, forward, widths, rows, config, count
+):
+    threads(count)
+    inputs, first, last = widths
+    layers = {"q": nn.Linear(inputs, first), "k": nn.Linear(inputs, first, bias=False)}
+    model = block(forward, **layers, v=nn.Linear(inputs, last), one=nn.Linear(inputs, 1))
+    small, x = quantize(model.eval(), config), torch.randn(1, rows, inputs)
+    for _ in range(4):
+        assert_same(small(x), forward(small, x))
+    assert "program::linear_stage" in ops_run(small, x) or forward is gated_by_one_output
 
 
 @pytest.mark.parametrize("host", HOSTS)

@@ -14,6 +14,8 @@ constexpr double kMargin = 0.9;
 constexpr double kRowCost = 5;
 constexpr double kWindowCost = 9;
 constexpr double kWeightCost = 40;
+// Scaling one vector that has been staged.
+constexpr double kLaneCost = 10;
 // Turning one vector of sums into floats, after each block.
 constexpr double kWideningCost = 4;
 
@@ -61,14 +63,14 @@ Method choose_for_convolution(const Convolution& given, Scaling scaling) {
     c.batch = c.depth.input = c.depth.output = c.depth.kernel == 1 ? 1 : 32;
   }
   const Filter& f = c.filter;
-  if (f.compute == Dtype::f32 || f.groups > 1 || integer_rate() == 0) return Method::direct;
+  if (f.groups > 1 || integer_rate() == 0) return Method::direct;
   const bool forced = scaling == Scaling::forced;
   if (!forced && (integer_rate() <= 1 || f.inputs < 32)) return Method::direct;
   const double in_floats = __builtin_fmin(direct_cost(c), winograd_cost(c));
   const double scaling_cost = scaling == Scaling::each_call ? weight_vectors(f) * kWeightCost : 0;
   // Either way these keep their float panels, as a weight's one copy must suit every input.
   if (winograd::fits_integers(c) && (f.compute == Dtype::bf16 || !forced)) {
-    if (f.compute == Dtype::f16) return Method::direct;  // the transforms lose too much
+    if (f.compute != Dtype::bf16) return Method::direct;  // the transforms lose too much
     const double cost = winograd::Plan(c, Method::int16_winograd, kAlone).cost + 2 * scaling_cost;
     return forced || cost < kMargin * in_floats ? Method::int16_winograd : Method::direct;
   }
@@ -77,14 +79,35 @@ Method choose_for_convolution(const Convolution& given, Scaling scaling) {
 }
 
 Method choose_for_linear(const Linear& l, Scaling scaling) {
-  if (l.compute == Dtype::f32 || integer_rate() == 0 || has_few_rows(l) || l.outputs < 16)
-    return Method::direct;
+  if (integer_rate() == 0 || has_few_rows(l) || l.outputs < 16) return Method::direct;
   if (scaling == Scaling::forced) return Method::int16;
   // For one vector of weights, which floats must convert too.
   const double rows = round_up(l.rows, kLanes);
   const double cost = rows / integer_rate() + kRowCost + rows * kWeightCost / 4 / l.outputs;
   return l.inputs >= 64 && cost < kMargin * (rows / float_rate(l.compute) + 2) ? Method::int16
                                                                                : Method::direct;
+}
+
+Method choose_for_product(const Product& p, Scaling scaling) {
+  if (p.dtype != Dtype::bf16 || uses_pairs(p.dtype) || p.left.column_stride == 1 ||
+      integer_rate() == 0)
+    return Method::direct;
+  // For one step of a block, which is at most about this long on a side.
+  const double rows = min(p.rows, 512), columns = min(p.columns, 512);
+  const double cost = rows * columns / integer_rate() + (rows + columns) * kLaneCost;
+  return scaling == Scaling::forced || (p.inner >= 64 && cost < kMargin * rows * columns)
+             ? Method::int16
+             : Method::direct;
+}
+
+Method choose_for_attention(const Attention& a, Scaling scaling) {
+  if (uses_pairs(a.query.dtype) || integer_rate() == 0 || a.queries < kLanes) return Method::direct;
+  // For one key and one vector of features, in both products.
+  const double cost =
+      a.queries * (2 / integer_rate() + 2 * kWideningCost / a.features) + 2 * kLaneCost;
+  return scaling == Scaling::forced || (a.keys >= 32 && cost < kMargin * 2 * a.queries)
+             ? Method::int16
+             : Method::direct;
 }
 
 Method convolution(const Convolution& c, const Epilogue& epilogue, const Threads& threads) {

@@ -16,11 +16,14 @@ void linear_stage(const Stage&, const Threads&);
 Method choose_for_convolution(const Convolution&, Scaling);
 double winograd_gain(const Convolution&);
 Method choose_for_linear(const Linear&, Scaling);
+Method choose_for_product(const Product&, Scaling);
+Method choose_for_attention(const Attention&, Scaling);
 int64_t weight_gradient_pieces(const Convolution&, const Threads&);
 bool weight_gradient(const WeightGradient&, const Threads&);
 void moments(const Moments&, const Threads&);
 void tail_gradient(const TailGradient&, const Threads&);
 void bernoulli(Twister&, double, uint8_t*, int64_t);
+int64_t multinomial(Twister&, const float*, int64_t);
 void dropout(const Dropout&, const Threads&);
 int64_t recurrent_floats(const RecurrentCell&, bool);
 void pack_recurrent(const RecurrentCell&, const Rows&, float*, const Threads&);
@@ -46,7 +49,7 @@ bool round_to_bytes(const Rounding&, const Threads&);
 void survey(const IntegerWeight&, Survey*);
 void integer_convolution(const IntegerConvolution&, const Epilogue&, const Threads&);
 void max_pool_bytes(const Pooling&, const Threads&);
-void weight_only_linear(const WeightOnlyLinear&, const Epilogue&, const Threads&);
+void weight_only_linear(const StageOf<WeightOnlyLinear>&, const Threads&);
 void rms_norm(const RmsNorm&, const Addends&, const Threads&);
 void rotary(const Rotary&, const Threads&);
 bool few_query_attention(const Attention&, const Threads&);
@@ -82,6 +85,7 @@ extern const Kernels kKernels = {kLanes,
                                  tail_gradient,
                                  pack_transposed,
                                  bernoulli,
+                                 multinomial,
                                  dropout,
                                  roi_align,
                                  roi_align_backward,
@@ -102,6 +106,8 @@ extern const Kernels kKernels = {kLanes,
                                  integer_rate,
                                  choose_for_convolution,
                                  choose_for_linear,
+                                 choose_for_product,
+                                 choose_for_attention,
                                  scaled_bytes,
                                  scale_weights,
                                  weight_gradient_pieces,

@@ -35,7 +35,12 @@ at::Tensor for_stock(const at::Tensor& tensor, at::ScalarType compute) {
   return tensor.to(compute).to(stock_dtype(tensor, compute));
 }
 
-at::Tensor multiply(const cpu::Product& product, at::ScalarType dtype) {
+at::Tensor multiply(cpu::Product product, at::ScalarType dtype) {
+  if (const auto scaling = integer_scaling(product.dtype, product.dtype, false))
+    product.method = kernels().choose_for_product(product, *scaling);
+  if (product.method == cpu::Method::int16) {
+    INTEL_EXT_RECORD("int16_product");
+  }
   at::Tensor out = empty_result({product.batch, product.rows, product.columns}, dtype);
   kernels().product(product, BoundEpilogue(kLinear, {}, out, 2).get().folded(), threads());
   return product.batch == 1 ? out.squeeze(0) : out.sum(0);

@@ -8,8 +8,11 @@
 namespace intel_ext::ops {
 
 inline constexpr const char* kQuantizedLayer = "intel_ext::quantized_layer";
-// Its name as a node of a program from Python, where it is known to be no convolution.
-inline constexpr const char* kQuantizedLinear = "intel_ext::quantized_layer.linear";
+// Its name as a node of a program from Python, where it is known to be no convolution, starts so
+// and ends with its `rounding`.
+inline constexpr std::string_view kQuantizedLinear = "intel_ext::quantized_layer.linear.";
+// Where such a node has `before` and `after`.
+inline constexpr std::array<size_t, 2> kQuantizedResiduals = {7, 9};
 
 #define INTEL_EXT_WEIGHT_SCHEMA \
   "Tensor weight, Tensor weight_scale, Tensor? weight_zero, int[] shape, int group_size, "

@@ -8,6 +8,7 @@
 #include "ops/bound_epilogue.h"
 #include "ops/host.h"
 #include "ops/layout.h"
+#include "ops/linear_stage.h"
 #include "ops/packed_layer.h"
 #include "ops/proofs.h"
 #include "ops/quantized/call.h"
@@ -215,8 +216,10 @@ cpu::WeightOnlyLinear weight_only(const QuantizedLayer& q, const at::Tensor& row
 
 void weight_only_linear(const QuantizedLayer& q, const at::Tensor& rows, const Tail& tail,
                         Emitter& emit) {
+  if (emit.held_back) return emit.held_back->add(weight_only(q, rows), tail);
   emit.launch([linear = weight_only(q, rows), tail] {
-    kernels().weight_only_linear(linear, tail.folded(), threads());
+    const cpu::Epilogue epilogue = tail.folded();
+    kernels().weight_only_linear({1, &linear, &epilogue}, threads());
   });
 }
 
@@ -238,7 +241,8 @@ OptionalTensor experts_cpu(const QuantizedExperts& e, Emitter& emit) {
       TORCH_CHECK_INDEX(0 <= choice && choice < linear.matrices, kQuantizedExperts,
                         ": there is no expert ", choice, " among ", linear.matrices);
     }
-    kernels().weight_only_linear(linear, tail.folded(), threads());
+    const cpu::Epilogue folded = tail.folded();
+    kernels().weight_only_linear({1, &linear, &folded}, threads());
   });
   return out;
 }

@@ -109,7 +109,7 @@ class Projection {
                      filter_.inputs,
                      filter_.outputs,
                      filter_.compute};
-    if (const auto scaling = integer_scaling(weight_, l.compute, false))
+    if (const auto scaling = integer_scaling(dtype_of(weight_), l.compute, false))
       l.method = kernels().choose_for_linear(l, *scaling);
     kernels().linear(l, epilogue, threads());
   }

@@ -5,6 +5,7 @@
 // panel for the product with the values as they lie.
 
 #include "cpu/kernels/attention/dropout.h"
+#include "cpu/kernels/attention/scaled_attention.h"
 #include "cpu/kernels/attention/scores.h"
 #include "cpu/kernels/drivers.h"
 #include "cpu/kernels/isa/activations.h"
@@ -27,15 +28,20 @@ class Worker {
         key_stride_(round_up(feature_steps_, kLanes)),
         block_keys_(round_up(even_piece(a.keys, kBlockKeys), 2)),
         value_stride_(round_up(steps_for(block_keys_, dtype_), kLanes)) {
+    const bool scales = a.method == Method::int16;
     carve_scratch([&](const auto& take) {
       take(keys_, a.keys * key_stride_ * kStepBytes);
       take(values_, ceil_div(a.keys, block_keys_) * a.features * value_stride_ * kStepBytes);
-      take(queries_, feature_steps_ * width * kStepBytes);
+      take(queries_, (feature_steps_ + 1) * width * kStepBytes);
       take(scores_, block_keys_ * width * sizeof(float));
       take(mask_, block_keys_ * width * sizeof(float));
-      take(mask_rows_, block_keys_ * width * sizeof(float));
+      take(spare_, block_keys_ * max(width, key_stride_) * sizeof(float));
       take(sums_, round_up(a.features, kLanes) * width * sizeof(float));
+      take(key_scales_, scales * a.keys * sizeof(float));
+      take(value_scales_, scales * a.keys * sizeof(float));
+      take(level_sizes_, scales * a.features * sizeof(float));
     });
+    for (int64_t i = 0; scales && i < a.features; ++i) level_sizes_[i] = 1 / kValuePeak;
   }
 
   void run(int64_t task) {
@@ -48,8 +54,7 @@ class Worker {
     if (count_ <= 0) return;
     width_ = round_up(count_, kLanes);
     enter_head(head_ / (a_.heads / a_.key_heads));
-    stage_panel(tokens(a_.query, head_, segment_.first_query + first_query_, count_), queries_,
-                width_);
+    const bool scales_scores = stage_scores();
     for (int j = 0; j < kMaxVectors; ++j) {
       peak_[j] = splat(-kInfinity);
       total_[j] = Vec{};
@@ -60,12 +65,15 @@ class Worker {
     if (seen == 0) __builtin_memset(sums_, 0, a_.features * width_ * sizeof(float));
     for (int64_t first = 0; first < seen; first += block_keys_) {
       const int64_t keys = min(block_keys_, seen - first);
-      multiply_strip({keys_ + first * key_stride_, key_stride_ * kStepBytes, keys, feature_steps_,
-                      queries_, width_, pairs, scores_, width_, false});
+      multiply_strip({keys_ + first * key_stride_, key_stride_ * kStepBytes, keys,
+                      scales_scores ? ceil_div(a_.features, 2) : feature_steps_, queries_, width_,
+                      pairs, scores_, width_, false,
+                      scales_scores ? key_scales_ + first : nullptr});
       if (a_.mask.data) stage_mask({first, keys});
       for (int64_t j = 0; j < width_; j += kLanes) weigh({first, keys}, j);
       multiply_strip({values_of(first), value_stride_ * kStepBytes, a_.features,
-                      steps_for(keys, dtype_), scores_, width_, pairs, sums_, width_, first > 0});
+                      scales_values_ ? ceil_div(keys, 2) : steps_for(keys, dtype_), scores_, width_,
+                      pairs, sums_, width_, first > 0, scales_values_ ? level_sizes_ : nullptr});
     }
     for (int64_t j = 0; j < width_; j += kLanes) write_out(j);
   }
@@ -86,20 +94,68 @@ class Worker {
     return values_ + key / block_keys_ * a_.features * value_stride_;
   }
 
-  // Keys are copied too: where they lie, a head's are a whole token apart, and share few cache
-  // sets.
+  int64_t staged_keys() const {
+    return a_.causal ? min(segment_.keys, segment_.queries) : segment_.keys;
+  }
+
   void enter_head(int64_t head) {
     if (image_ * a_.key_heads + head == staged_head_) return;
     staged_head_ = image_ * a_.key_heads + head;
-    const int64_t keys = a_.causal ? min(segment_.keys, segment_.queries) : segment_.keys;
-    if (keys == 0) return;
-    stage_rows(tokens(a_.key, head, segment_.first_key, keys), keys_, key_stride_);
-    for (int64_t first = 0; first < keys; first += block_keys_) {
-      const int64_t stride = a_.value.token_stride;
-      stage_rows({token(a_.value, head, segment_.first_key + first), dtype_, a_.features,
-                  min(block_keys_, keys - first), 1, stride},
-                 values_of(first), value_stride_);
+    key_head_ = head;
+    keys_as_ = Method::none;
+    scales_keys_ = a_.method == Method::int16 && stage_keys(Method::int16);
+    scales_values_ = a_.method == Method::int16 && stage_values(true);
+    if (!scales_values_) stage_values(false);
+  }
+
+  // Keys are copied too: where they lie, a head's are a whole token apart, and share few cache
+  // sets. Returns whether the method suits them.
+  bool stage_keys(Method method) {
+    if (method == keys_as_ || staged_keys() == 0) return true;
+    const Lines keys = tokens(a_.key, key_head_, segment_.first_key, staged_keys());
+    keys_as_ = method;
+    if (method == Method::direct) return stage_rows(keys, keys_, key_stride_), true;
+    const bool suits =
+        scale_rows({keys.data, dtype_, keys.line_stride}, keys.count, keys.length, nullptr,
+                   {reinterpret_cast<char*>(keys_), key_stride_ * kStepBytes, key_scales_});
+    largest_key_scale_ = 0;
+    for (int64_t i = 0; suits && i < keys.count; ++i)
+      largest_key_scale_ = __builtin_fmaxf(largest_key_scale_, key_scales_[i]);
+    return suits;
+  }
+
+  bool stage_values(bool scales) const {
+    for (int64_t first = 0; first < staged_keys(); first += block_keys_) {
+      const int64_t keys = min(block_keys_, staged_keys() - first), stride = a_.value.token_stride;
+      Lines lines = {token(a_.value, key_head_, segment_.first_key + first),
+                     dtype_,
+                     a_.features,
+                     keys,
+                     1,
+                     stride};
+      if (scales) {
+        if (!scale_values({lines.data, dtype_, stride}, keys, a_.features, spare_, key_stride_,
+                          value_scales_ + first))
+          return false;
+        lines = {spare_, Dtype::f32, a_.features, ceil_div(keys, 2), 1, key_stride_};
+      }
+      stage_rows(lines, values_of(first), value_stride_);
     }
+    return true;
+  }
+
+  // Readies the task's queries and their keys. Returns whether they are integers.
+  bool stage_scores() {
+    const Lines queries = tokens(a_.query, head_, segment_.first_query + first_query_, count_);
+    bool scales = scales_keys_;
+    if (scales) stage_panel(queries, queries_, width_);
+    for (float* at = queries_; scales && at < queries_ + width_; at += kLanes) {
+      scale_lanes(at, width_, a_.features, at, width_);
+      scales = are_scores_exact(load(at), largest_key_scale_, a_.scale);
+    }
+    if (!scales) stage_panel(queries, queries_, width_);
+    stage_keys(scales ? Method::int16 : Method::direct);
+    return scales;
   }
 
   // Into [key][query].
@@ -108,8 +164,8 @@ class Worker {
     Rows rows = {element(token(m, head_, first_query_), m.dtype, keys.first), m.dtype,
                  m.token_stride};
     if (m.dtype != Dtype::f32) {
-      convert_rows({mask_rows_, Dtype::f32, keys.count}, rows, count_, keys.count, Dtype::f32);
-      rows = {mask_rows_, Dtype::f32, keys.count};
+      convert_rows({spare_, Dtype::f32, keys.count}, rows, count_, keys.count, Dtype::f32);
+      rows = {spare_, Dtype::f32, keys.count};
     }
     stage_panel({rows.data, Dtype::f32, count_, keys.count, rows.stride, 1}, mask_, width_);
   }
@@ -146,6 +202,15 @@ class Worker {
         const Vec high = i + 1 < keys.count ? weight(i + 1, Dtype::bf16) : Vec{};
         store(scores + i / 2 * width, pair_up(low, high));
       }
+    } else if (scales_values_) {
+      Vec sum = {}, largest = {};
+      for (int64_t i = 0; i < keys.count; ++i) {
+        const Vec share = weight(i, Dtype::f32) * value_scales_[keys.first + i];
+        store(scores + i * width, share);
+        sum += share;
+        largest = at_least(share, largest);
+      }
+      scale_weights_of_keys(scores, keys.count, width, sum, largest);
     } else {
       for (int64_t i = 0; i < keys.count; ++i) store(scores + i * width, weight(i, Dtype::f32));
     }
@@ -198,10 +263,17 @@ class Worker {
   float* queries_;  // [step][query]
   float* scores_;   // [key][query]
   float* mask_;
-  float* mask_rows_;
-  float* sums_;  // [feature][query]
-  int64_t staged_head_ = -1;
-  Vec poison_ = {};  // zero times every result
+  float* spare_;  // for what is staged in two steps
+  float* sums_;   // [feature][query]
+  float* key_scales_;
+  float* value_scales_;
+  float* level_sizes_;  // the same for each feature
+  Vec poison_ = {};     // zero times every result
+
+  int64_t staged_head_ = -1, key_head_;  // through the batch, and in its image
+  Method keys_as_;
+  bool scales_keys_, scales_values_;  // integers suit them
+  float largest_key_scale_ = 0;
 
   int64_t image_, head_, first_query_, count_, width_;  // of the task
   Segment segment_;

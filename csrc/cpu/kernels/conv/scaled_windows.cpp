@@ -6,12 +6,12 @@
 namespace intel_ext::cpu::INTEL_EXT_TARGET {
 namespace {
 
-// An input that overflows fp16 must show as infinite, so only bf16 may skip the rounding.
+// An input that overflows fp16 must show as infinite, so it may not skip the rounding.
 bool is_matrix(const Convolution& c) {
   return c.filter.taps == 1 && c.batch == 1 && c.depth.padding == 0 && c.height.output == 1 &&
          c.height.padding == 0 && c.width.stride == 1 && c.width.padding == 0 &&
          c.width.output == c.width.input &&
-         (c.filter.compute == Dtype::bf16 || c.input_dtype == c.filter.compute);
+         (c.filter.compute != Dtype::f16 || c.input_dtype == c.filter.compute);
 }
 
 }  // namespace
@@ -22,10 +22,14 @@ ScaledWindows::ScaledWindows(const Convolution& c, int64_t most)
       most_(most),
       gathered_offset_(most * layout_.blocks.row_bytes()),
       in_place_(is_matrix(c)),
-      scales_offset_(gathered_offset_ + (in_place_ ? 0 : kLanes * layout_.blocks.row_bytes())) {}
+      scales_offset_(gathered_offset_ + (in_place_ ? 0 : kLanes * gathered_bytes())) {}
 
 int64_t ScaledWindows::bytes() const {
   return scales_offset_ + layout_.blocks.count * most_ * sizeof(float);
+}
+
+int64_t ScaledWindows::gathered_bytes() const {
+  return layout_.blocks.row_bytes() / 2 * size_of(c_.filter.compute);
 }
 
 // Into rows of the compute dtype.
@@ -37,7 +41,7 @@ void ScaledWindows::gather(Span pixels, char* to) const {
     const int64_t line = (pixels.first + i) / width.output, image = line / height.output;
     const int64_t top = line % height.output * height.stride - height.padding;
     const int64_t left = (pixels.first + i) % width.output * width.stride - width.padding;
-    char* tap = to + i * layout_.blocks.row_bytes();
+    char* tap = to + i * gathered_bytes();
     for (int64_t row = 0; row < c_.depth.kernel * height.kernel; ++row) {
       const int64_t deep = c_.depth.kernel > 1 ? row / height.kernel : 0,
                     down = row - deep * height.kernel;
@@ -62,7 +66,8 @@ bool ScaledWindows::fill(Span pixels, char* memory, const char** rows) const {
   for (int64_t i = 0; i < pixels.count; ++i) rows[i] = memory + i * row_bytes;
   for (int64_t first = 0; first < pixels.count; first += kLanes) {
     const Span some = {pixels.first + first, min(kLanes, pixels.count - first)};
-    Rows from = {memory + gathered_offset_, c_.filter.compute, row_bytes / 2};
+    Rows from = {memory + gathered_offset_, c_.filter.compute,
+                 gathered_bytes() / size_of(c_.filter.compute)};
     if (in_place_) {
       const int64_t stride = c_.width.input_stride;
       from = {element(c_.input, c_.input_dtype, some.first * stride), c_.input_dtype, stride};

@@ -22,6 +22,7 @@ class ScaledWindows {
   }
 
  private:
+  int64_t gathered_bytes() const;  // of one row
   void gather(Span pixels, char* to) const;
 
   const Convolution& c_;

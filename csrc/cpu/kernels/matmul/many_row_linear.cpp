@@ -54,7 +54,7 @@ struct Plan {
   Dtype dtype;
   int64_t step_elements;
   int64_t steps;
-  Strips strips;
+  Strips<Linear> strips;
   int64_t band;        // a library's tiles have 16 rows
   bool stage_weights;  // they need converting, or a zero to complete their last pair
   int workers;
@@ -78,7 +78,7 @@ class Worker {
   }
 
   bool run(int64_t task) {
-    const Strips& strips = plan_.strips;
+    const Strips<Linear>& strips = plan_.strips;
     return enter_block(task / strips.count * plan_.block_rows) &&
            strips.visit(task % strips.count, [&](int64_t layer, Span strip) {
              return run_strip(stage_.layers[layer], stage_.epilogues[layer], strip);

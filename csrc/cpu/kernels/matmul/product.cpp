@@ -7,6 +7,7 @@
 #include "cpu/kernels/conv/windows.h"
 #include "cpu/kernels/drivers.h"
 #include "cpu/kernels/matmul/epilogue.h"
+#include "cpu/kernels/matmul/scaled.h"
 
 namespace intel_ext::cpu::INTEL_EXT_TARGET {
 namespace {
@@ -84,17 +85,44 @@ class Worker {
     const int64_t slab = plan_.slab_steps * plan_.step_elements;
     const Pieces held(ceil_div(block_.columns, plan_.width),
                       max(1, l2_bytes() / 2 / (panel_floats_ * kStepBytes)));
+    is_scaled_ = p_.method == Method::int16;
     for (int64_t k = 0; k < inner; k += slab) {
       const int64_t length = min(slab, inner - k);
-      stage_left({k, length});
-      stage_right({k, length});
-      for (int64_t i = 0; i < held.count; ++i) {
-        multiply_held(held[i], steps_for(length, p_.dtype), k == 0, k + length == inner);
-      }
+      stage({k, length});
+      if (is_scaled_ && !(is_scaled_ = scale(length))) stage({k, length});
+      const int64_t steps = is_scaled_ ? ceil_div(length, 2) : steps_for(length, p_.dtype);
+      for (int64_t i = 0; i < held.count; ++i)
+        multiply_held(held[i], steps, k == 0, k + length == inner);
     }
   }
 
  private:
+  void stage(Span slab) const {
+    stage_left(slab);
+    stage_right(slab);
+  }
+
+  // Turns the staged floats into integers, unless a line is drowned or not finite.
+  bool scale(int64_t length) const {
+    const auto scale_all = [&](float* lines, int64_t count, int64_t stride, float norm) {
+      for (float* at = lines; at < lines + count; at += kLanes) {
+        if (any_lane(scale_lanes(at, stride, length, at, stride, norm)) || !are_ordinary(load(at)))
+          return false;
+      }
+      return true;
+    };
+    for (int64_t i = 0; i < block_.rows; i += kBand) {
+      if (!scale_all(rows_ + i * row_floats_, min(kBand, block_.rows - i), kBand, kRowNorm))
+        return false;
+    }
+    for (int64_t j = 0; j < block_.columns; j += plan_.width) {
+      const int64_t width = round_up(min(plan_.width, block_.columns - j), kLanes);
+      if (!scale_all(panels_ + j / plan_.width * panel_floats_, width, width, kLaneNorm))
+        return false;
+    }
+    return true;
+  }
+
   // Writes [panel][step][line], for lines that lie side by side, a few steps of all at a time.
   void stage_side_by_side(const Lines& l, float* to, int64_t width, int64_t panel_floats,
                           bool last_is_narrow) const {
@@ -187,7 +215,7 @@ class Worker {
         const QuickFinish quick = quick_finish(epilogue_, region);
         const bool is_done_in_tiles = last && is_quick(epilogue_) && count == width;
         if (last && !is_done_in_tiles) prefetch_region(epilogue_, region);
-        multiply({.first_row = rows_ + row * row_floats_,
+        multiply({.first_row = rows_ + row * row_floats_ + (is_scaled_ ? kBand : 0),
                   .row_bytes = (side_by_side_ ? 1 : row_floats_) * kStepBytes,
                   .count = height,
                   .runs = &run,
@@ -198,7 +226,8 @@ class Worker {
                   .sums_stride = width,
                   .accumulate = !first,
                   .finish = is_done_in_tiles ? &quick : nullptr,
-                  .step_bytes = (side_by_side_ ? kBand : 1) * kStepBytes},
+                  .step_bytes = (side_by_side_ ? kBand : 1) * kStepBytes,
+                  .row_scales = is_scaled_ ? rows_ + row * row_floats_ : nullptr},
                  prefetch);
         if (last && !is_done_in_tiles) finish_(epilogue_, sums, width, region);
         if (!(first && last)) sums += kBand * plan_.width;
@@ -221,6 +250,7 @@ class Worker {
 
   int64_t matrix_;
   Region block_;
+  bool is_scaled_;
 };
 
 }  // namespace

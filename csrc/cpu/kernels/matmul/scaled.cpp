@@ -73,7 +73,7 @@ bool scale_rows(const Rows& from, int64_t rows, int64_t length, const float* bal
 }
 
 Ints scale_lanes(const float* from, int64_t from_stride, int64_t length, float* to,
-                 int64_t to_stride) {
+                 int64_t to_stride, float norm) {
   // Calls `body(step, low, high)` for each pair of elements.
   const auto walk = [&](const auto& body) INTEL_EXT_ALWAYS {
     const float* at = from;
@@ -94,9 +94,8 @@ Ints scale_lanes(const float* from, int64_t from_stride, int64_t length, float* 
     squares += a + b;
     bulk += (a < 1.f / 64 ? a : Vec{}) + (b < 1.f / 64 ? b : Vec{});
   });
-  const Vec step_size = at_least(square_root(squares) * (1 / kLaneNorm), splat(1 / kRowNorm));
+  const Vec step_size = at_least(square_root(squares) * (1 / norm), splat(1 / kRowNorm));
   const Vec scale = peak * step_size, factor = 1.f / scale;
-  store(to, largest == 0 ? Vec{} : scale);
 
   Ints lost = {};
   walk([&](int64_t step, Vec low, Vec high) INTEL_EXT_ALWAYS {
@@ -104,6 +103,7 @@ Ints scale_lanes(const float* from, int64_t from_stride, int64_t length, float* 
     lost |= (a == 0 && low != 0.f) | (b == 0 && high != 0.f);
     store(to + (step + 1) * to_stride, (Vec)(((Bits)a & 0xffff) | (Bits)b << 16));
   });
+  store(to, largest == 0 ? Vec{} : scale);
   return (bulk > 0.f || lost) && bulk < (128.f * 128 * length) * step_size * step_size;
 }
 

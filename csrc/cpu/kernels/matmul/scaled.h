@@ -20,12 +20,12 @@ inline constexpr float kLaneNorm = 65400;
 inline constexpr double kSumVariance = (kRowNorm * kRowNorm + kLaneNorm * kLaneNorm) / 12;
 
 // How a sum is cut. The error is at most a fifth of one rounding to bf16, or two thirds of one to
-// fp16. Winograd's transforms multiply it by about five.
+// fp16, whose digits TF32 has too. Winograd's transforms multiply it by about five.
 struct Blocks {
   Blocks(int64_t total, Dtype compute, Method method = Method::int16)
       : total(total),
         length(round_up(even_piece(total, method == Method::int16_winograd ? 256
-                                          : compute == Dtype::f16          ? 192
+                                          : compute != Dtype::bf16         ? 192
                                                                            : 1024),
                         2 * kLanes)),
         count(ceil_div(total, length)),
@@ -55,9 +55,14 @@ bool scale_rows(const Rows& from, int64_t rows, int64_t length, const float* bal
                 const ScaledRows& to);
 
 // Writes one block of one vector of a panel: a step of scales, and then the steps. `from` is
-// [element][lane]. Returns the lanes that are *drowned*: a few outliers have set the scale, and
-// left the other elements fewer digits than bf16 has.
+// [element][lane], and may be `to`. Returns the lanes that are *drowned*: a few outliers have set
+// the scale, and left the other elements fewer digits than bf16 has.
 Ints scale_lanes(const float* from, int64_t from_stride, int64_t length, float* to,
-                 int64_t to_stride);
+                 int64_t to_stride, float norm = kLaneNorm);
+
+// Whether no product of two such scales and a sum leaves fp32's range.
+INTEL_EXT_INLINE bool are_ordinary(Vec scales) {
+  return !any_lane(~(scales == 0.f || (scales > 0x1p-60f && scales < 0x1p40f)));
+}
 
 }  // namespace intel_ext::cpu::INTEL_EXT_TARGET

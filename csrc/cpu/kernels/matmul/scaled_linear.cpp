@@ -29,8 +29,7 @@ bool scale_inputs(const Linear& l, Span rows, Span block, float* floats, float* 
   __builtin_memset(floats + rows.count * stride, 0, (kLanes - rows.count) * stride * sizeof(float));
   transpose_rows({lanes, Dtype::f32, kLanes}, {floats, Dtype::f32, stride}, kLanes, block.count);
   drowned |= scale_lanes(lanes, kLanes, block.count, to, width);
-  const Vec scales = load(to);
-  return !any_lane(~(scales == 0.f || (scales > 0x1p-60f && scales < 0x1p40f)));
+  return are_ordinary(load(to));
 }
 
 bool scale_band(const Linear& l, Span outputs, Span block, const ScaledRows& to) {

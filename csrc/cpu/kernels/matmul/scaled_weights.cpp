@@ -205,8 +205,11 @@ int64_t scaled_bytes(const Filter& f, Method method) {
 bool scale_weights(const Filter& f, Method method, const void* packed, void* scaled,
                    const Threads& threads) {
   if (method == Method::int16_winograd && !winograd::has_mixed_taps(f, packed)) return false;
-  return f.compute == Dtype::bf16 ? Scaler<Dtype::bf16>(f, method, packed, scaled, threads).run()
-                                  : Scaler<Dtype::f16>(f, method, packed, scaled, threads).run();
+  bool suits = false;
+  with_dtype(f.compute, [&](auto dtype) {
+    suits = Scaler<decltype(dtype)::kDtype>(f, method, packed, scaled, threads).run();
+  });
+  return suits;
 }
 
 }  // namespace intel_ext::cpu::INTEL_EXT_TARGET

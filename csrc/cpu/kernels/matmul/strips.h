@@ -6,8 +6,9 @@
 
 namespace intel_ext::cpu::INTEL_EXT_TARGET {
 
+template <class Layer>
 struct Strips {
-  Strips(const Stage& stage, int64_t width) : stage(stage) { cut(width); }
+  Strips(const StageOf<Layer>& stage, int64_t width) : stage(stage) { cut(width); }
 
   void cut(int64_t new_width) {
     width = new_width;
@@ -30,7 +31,7 @@ struct Strips {
     return true;
   }
 
-  const Stage& stage;
+  const StageOf<Layer>& stage;
   int64_t width;
   int64_t outputs = 0;
   int64_t count = 0;

@@ -7,6 +7,7 @@
 #include "cpu/kernels/isa/bytes.h"
 #include "cpu/kernels/isa/copy.h"
 #include "cpu/kernels/matmul/epilogue.h"
+#include "cpu/kernels/matmul/strips.h"
 
 namespace intel_ext::cpu::INTEL_EXT_TARGET {
 namespace {
@@ -81,6 +82,13 @@ struct Panel {
     ahead = min(kAheadBytes / (l.rows < kTileRows ? 2 : 1),
                 (l.matrices * ceil_div(l.outputs, kPanelOutputs) - 1 - index) * bytes);
     groups_ahead = ahead * 8 / l.bits / l.group_size;
+  }
+
+  // What the tile's own prefetches pass over.
+  INTEL_EXT_INLINE void prefetch_start() const {
+    for (int64_t at = 0; at < ahead; at += kCacheLine) __builtin_prefetch(levels + at);
+    __builtin_prefetch(scales);
+    if (zeros) __builtin_prefetch(zeros);
   }
 
   INTEL_EXT_INLINE Vec scale(int64_t index) const {
@@ -233,16 +241,20 @@ class Worker {
     });
   }
 
-  // Returns [row][kStrip], for `count` panels that lie `apart`.
-  const float* multiply(Span rows, int64_t panel, int64_t count, int64_t apart) {
-    if (rows.first != first_row_) enter({first_row_ = rows.first, rows.count});
+  // Returns [row][kStrip], for `count` of a layer's panels that lie `apart`.
+  const float* multiply(const WeightOnlyLinear& layer, Span rows, int64_t panel, int64_t count,
+                        int64_t apart) {
     const int64_t* choices = l_.choices ? l_.choices + rows.first : nullptr;
     for (int64_t first = 0, end; first < rows.count; first = end) {
       for (end = choices ? first : rows.count; end < rows.count && choices[end] == choices[first];)
         ++end;
-      const int64_t passed = choices ? choices[first] * ceil_div(l_.outputs, kPanelOutputs) : 0;
+      const int64_t passed = choices ? choices[first] * ceil_div(layer.outputs, kPanelOutputs) : 0;
       Panel panels[kStreams];
-      for (int64_t n = 0; n < count; ++n) panels[n] = Panel(l_, passed + panel + n * apart);
+      for (int64_t n = 0; n < count; ++n) panels[n] = Panel(layer, passed + panel + n * apart);
+      if (rows.first != first_row_) {
+        for (int64_t n = 0; n < count; ++n) panels[n].prefetch_start();
+        enter({first_row_ = rows.first, rows.count});
+      }
       float* const sums = sums_ + first * kStrip;
       const RoundedBlock<kBits>* input = rounded_ + first * blocks_;
       if (!l_.rounds_input) {
@@ -285,7 +297,7 @@ class Worker {
     }
   }
 
-  const WeightOnlyLinear& l_;
+  const WeightOnlyLinear& l_;  // the first, for what they share
   const int64_t blocks_;
   float* sums_;
   RoundedBlock<kBits>* rounded_;
@@ -295,40 +307,53 @@ class Worker {
 };
 
 template <int kBits>
-void run(const WeightOnlyLinear& l, const Epilogue& epilogue, const Threads& threads) {
+void run(const WeightOnlyStage& stage, const Threads& threads) {
+  const WeightOnlyLinear& l = stage.layers[0];
   const int64_t row_bytes = l.rounds_input ? l.inputs * (kBits + 1) / 4 + 1 : l.inputs * 4;
   const int64_t most = clamp(l2_bytes() / 2 / row_bytes, 4 * kTileRows, kMostRows);
   const int64_t block_rows = round_up(even_piece(l.rows, most), kTileRows);
-  const Finish finish = finish_for(epilogue);
+  Finish finishes[kMostInStage];
+  for (int64_t i = 0; i < stage.count; ++i) finishes[i] = finish_for(stage.epilogues[i]);
+  Strips strips(stage, kStrip);
   const int workers =
-      workers_for(threads, double(l.outputs) * l.inputs / kLanes / 4 * (l.rows + 4));
-  const int64_t panels = ceil_div(l.outputs, kPanelOutputs);
-  const int64_t together = panels < 2 * workers * kStreams ? 1 : kStreams;
-  const int64_t strips = ceil_div(panels, together);
+      workers_for(threads, double(strips.outputs) * l.inputs / kLanes / 4 * (l.rows + 4));
+  if (strips.count < 2 * workers) strips.cut(kPanelOutputs);
   // With few rows, a task's panels lie far apart, so that the next task goes on with each stream.
   const bool streams = l.rows <= kTileRows;
-  parallel(threads, workers, ceil_div(l.rows, block_rows) * strips, [&](Tasks& tasks) {
+  parallel(threads, workers, ceil_div(l.rows, block_rows) * strips.count, [&](Tasks& tasks) {
     Worker<kBits> worker(l, block_rows);
     for (int64_t task; (task = tasks.next()) >= 0;) {
-      const int64_t row = task / strips * block_rows, rows = min(block_rows, l.rows - row);
-      const int64_t first = task % strips * (streams ? 1 : together), apart = streams ? strips : 1;
-      const int64_t count = min(together, ceil_div(panels - first, apart));
-      const float* sums = worker.multiply({row, rows}, first, count, apart);
-      const int64_t width = (streams ? 1 : count) * kPanelOutputs;
-      for (int64_t n = 0; n < (streams ? count : 1); ++n) {
-        const int64_t column = (first + n * apart) * kPanelOutputs;
-        finish(epilogue, sums + n * kPanelOutputs, kStrip,
-               {row, column, rows, min(width, l.outputs - column)});
-      }
+      const int64_t row = task / strips.count * block_rows, rows = min(block_rows, l.rows - row);
+      strips.visit(task % strips.count, [&](int64_t i, Span outputs) {
+        const WeightOnlyLinear& layer = stage.layers[i];
+        const Epilogue& epilogue = stage.epilogues[i];
+        const int64_t first = outputs.first / (streams ? strips.width : kPanelOutputs);
+        const int64_t apart = streams ? ceil_div(layer.outputs, strips.width) : 1;
+        const int64_t count = min(strips.width / kPanelOutputs,
+                                  ceil_div(ceil_div(layer.outputs, kPanelOutputs) - first, apart));
+        const auto region = [&](int64_t n) -> Region {
+          const int64_t column = (first + n * apart) * kPanelOutputs;
+          return {row, column, rows,
+                  min((streams ? 1 : count) * kPanelOutputs, layer.outputs - column)};
+        };
+        for (int64_t n = 0; streams && n < count; ++n) {
+          prefetch_region(epilogue, region(n));
+          __builtin_prefetch(epilogue.scale + region(n).column);
+          __builtin_prefetch(epilogue.shift + region(n).column);
+        }
+        const float* sums = worker.multiply(layer, {row, rows}, first, count, apart);
+        for (int64_t n = 0; n < (streams ? count : 1); ++n)
+          finishes[i](epilogue, sums + n * kPanelOutputs, kStrip, region(n));
+        return true;
+      });
     }
   });
 }
 
 }  // namespace
 
-void weight_only_linear(const WeightOnlyLinear& l, const Epilogue& epilogue,
-                        const Threads& threads) {
-  (l.bits == 4 ? run<4> : run<8>)(l, epilogue, threads);
+void weight_only_linear(const WeightOnlyStage& stage, const Threads& threads) {
+  (stage.layers[0].bits == 4 ? run<4> : run<8>)(stage, threads);
 }
 
 }  // namespace intel_ext::cpu::INTEL_EXT_TARGET

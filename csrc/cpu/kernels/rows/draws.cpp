@@ -1,7 +1,6 @@
-// The very draws of stock's `bernoulli_`, a vector at a time.
+// The very draws of stock's `bernoulli_` and `multinomial`, a vector at a time.
 //
-// Each takes two words of the generator, high and then low, and succeeds if their last 53 bits, as
-// a fraction, are below the probability.
+// Each takes two words of the generator, high and then low. Their last 53 bits are its fraction.
 
 #include "cpu/kernels/isa/elements.h"
 #include "cpu/kernels/isa/partition.h"
@@ -12,6 +11,7 @@ namespace {
 
 constexpr int kWords = Twister::kWords;
 constexpr int kFar = 397;
+constexpr int64_t kDraws = 1024;  // at once
 
 INTEL_EXT_INLINE Bits words_at(const uint32_t* from) { return (Bits)load(from); }
 
@@ -34,7 +34,22 @@ void renew(uint32_t* w) {
   w[kWords - 1] = twisted(w[kWords - 1], w[0], w[kFar - 1]);
 }
 
-INTEL_EXT_INLINE Bits tempered(Bits y) {
+// They are not yet tempered.
+void take_words(Twister& twister, uint32_t* to, int64_t count) {
+  for (int64_t have = 0; have < count;) {
+    if (twister.next == kWords) {
+      renew(twister.words);
+      twister.next = 0;
+    }
+    const int64_t taken = min(count - have, kWords - twister.next);
+    __builtin_memcpy(to + have, twister.words + twister.next, taken * sizeof(uint32_t));
+    have += taken;
+    twister.next += taken;
+  }
+}
+
+template <class Words>
+INTEL_EXT_INLINE Words tempered(Words y) {
   y ^= y >> 11;
   y ^= (y << 7) & 0x9d2c5680;
   y ^= (y << 15) & 0xefc60000;
@@ -46,26 +61,17 @@ INTEL_EXT_INLINE Bits tempered(Bits y) {
 
 }  // namespace
 
+// A draw succeeds if its fraction is below the probability.
 void bernoulli(Twister& twister, double probability, uint8_t* bits, int64_t count) {
   // The least whole number that is not below probability * 2^53.
   const double scaled = probability * 0x1p53;
   const uint64_t bound = uint64_t(scaled) + (double(uint64_t(scaled)) < scaled);
   const int32_t high_bound = bound >> 32;
   const uint32_t low_bound = bound;
-  constexpr int64_t kDraws = 1024;
   uint32_t drawn[2 * kDraws] = {};
   for (int64_t first = 0; first < count; first += kDraws) {
     const int64_t draws = min(kDraws, count - first);
-    for (int64_t have = 0; have < 2 * draws;) {
-      if (twister.next == kWords) {
-        renew(twister.words);
-        twister.next = 0;
-      }
-      const int64_t taken = min(2 * draws - have, kWords - twister.next);
-      __builtin_memcpy(drawn + have, twister.words + twister.next, taken * sizeof(uint32_t));
-      have += taken;
-      twister.next += taken;
-    }
+    take_words(twister, drawn, 2 * draws);
     for (int64_t start = 0; start < draws; start += 64, bits += 8) {
       uint64_t word = 0;
       INTEL_EXT_UNROLL
@@ -82,6 +88,32 @@ void bernoulli(Twister& twister, double probability, uint8_t* bits, int64_t coun
       __builtin_memcpy(bits, &word, sizeof word);
     }
   }
+}
+
+// Stock divides each probability by an exponential draw, and takes the highest. That draw is at
+// least its fraction, so few need their logarithm.
+int64_t multinomial(Twister& twister, const float* probabilities, int64_t count) {
+  uint32_t drawn[2 * kDraws] = {};
+  int64_t chosen = 0;
+  float best = 0;
+  for (int64_t first = 0; first < count; first += kDraws) {
+    const int64_t draws = min(kDraws, count - first);
+    take_words(twister, drawn, 2 * draws);
+    for (int64_t start = 0; start < draws; start += kLanes) {
+      const uint32_t* from = drawn + 2 * start;
+      const Vec p = load(probabilities + first + start, Dtype::f32, draws - start);
+      const Bits a = words_at(from), b = words_at(from + kLanes);
+      const Ints high = (Ints)(tempered(INTEL_EXT_SHUFFLE(a, b, INTEL_EXT_EVEN)) & 0x1fffff);
+      const Ints may_win = p > __builtin_convertvector(high, Vec) * (best * 0.99f * 0x1p-21f);
+      for (uint32_t lanes = lane_bits(may_win); lanes; lanes &= lanes - 1) {
+        const int i = __builtin_ctz(lanes);
+        const double fraction = (int64_t{high[i]} << 32 | tempered(from[2 * i + 1])) * 0x1p-53;
+        const float ratio = p[i] / float(-__builtin_log1p(-fraction));
+        if (ratio > best) best = ratio, chosen = first + start + i;
+      }
+    }
+  }
+  return chosen;
 }
 
 }  // namespace intel_ext::cpu::INTEL_EXT_TARGET
