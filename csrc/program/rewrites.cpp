@@ -321,17 +321,26 @@ void convert_masks_once(Editor& e) {
 
 // Attention need be no more exact than the layers that make its operands.
 void loosen_attention(Editor& e) {
-  const auto rounds = [&](const Node& node) {
-    if (is_named(node, {ops::kLinear}))
-      return e.is_int(node.operands[ops::kLinearDtype], {int64_t(at::kBFloat16)});
-    return node.op.name.starts_with(ops::kQuantizedLinear) && !node.op.name.ends_with(".none");
-  };
-  bool has_rounded = false;
+  enum Source { kNoLayer, kRounded, kExact };
+  std::vector<Source> sources(e.graph.literals.size());  // the most exact of each register's last
   for (Node& node : e.graph.nodes) {
-    has_rounded |= rounds(node);
-    if (!has_rounded || !node.op.emit ||
+    const std::string& name = node.op.name;
+    const Registers& a = node.operands;
+    Source source = kNoLayer;
+    if (name == ops::kLinear) {
+      source = e.is_int(a[ops::kLinearDtype], {int64_t(at::kBFloat16)}) ? kRounded : kExact;
+    } else if (name.starts_with(ops::kQuantizedLinear)) {
+      source = name.ends_with(".none") ? kExact : kRounded;
+    } else if (is_named(node, {ops::kConvolution, "aten::linear", "aten::addmm"})) {
+      source = kExact;
+    } else if (node.op.kind != Kind::size) {
+      for (const Register r : a) source = std::max(source, sources[r]);
+    }
+    for (const Register r : node.results) sources[r] = source;
+    if (!node.op.emit ||
         !(is_attention(node) ||
-          is_named(node, {"program::attention", "program::packed_attention"})))
+          is_named(node, {"program::attention", "program::packed_attention"})) ||
+        sources[a[0]] != kRounded || sources[a[1]] == kExact || sources[a[2]] == kExact)
       continue;
     node.op.emit = [row = std::move(node.op.emit)](ops::Emitter& emit, Stack& stack) {
       emit.is_among_rounded = !ops::autocast_is_turned_off(at::kCPU);

@@ -90,6 +90,7 @@ struct Seen {
   };
 
   bool is_unchanged(PyObject* root) const {
+    if (entries.empty()) return false;  // nothing vouches for `tensors`
     constexpr size_t kAhead = 12;
     for (size_t i = 0; i < entries.size(); ++i) {
       if (i + kAhead < entries.size()) {
@@ -110,7 +111,7 @@ struct Seen {
       const auto [tensor, kind] = tensors[i];
       if (!is_plain_tensor(tensor) || tensor_kind(tensor) != kind) return false;
     }
-    return !entries.empty();
+    return true;
   }
 
   std::vector<Entry> entries;

@@ -39,7 +39,8 @@ def _attend(
     if softcap > 0:
         k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
         scores = softcap * torch.tanh(q @ k.mT * (scale / softcap)) + mask
-        result = F.dropout(scores.softmax(-1), dropout).to(v.dtype) @ v
+        weights = scores.softmax(-1).masked_fill(mask.isinf().all(-1, keepdim=True), 0)
+        result = F.dropout(weights, dropout).to(v.dtype) @ v
     else:
         mask = mask.to(torch.promote_types(q.dtype, torch.float32))
         result = F.scaled_dot_product_attention(

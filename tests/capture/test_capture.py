@@ -5,6 +5,8 @@ import enum
 import functools
 import gc
 import math
+import subprocess
+import sys
 import weakref
 
 import pytest
@@ -473,3 +475,22 @@ def test_graph_modules_and_lazy_modules(no_grad):
     x = image()
     torch.testing.assert_close(lazy(x), F.conv2d(x, lazy[0].weight, lazy[0].bias).relu())
     assert steps(lazy) == ["conv2d+relu"]
+
+
+def test_guards_that_have_failed_do_not_read_a_tensor_that_has_gone_since():
+    script = """
+import torch
+from intel_ext import _C
+
+# Its neighbours go first, so that its memory is unmapped.
+before = [torch.empty(0) for _ in range(60000)]
+state = {"weight": torch.ones(3), "flag": 2}
+after = [torch.empty(0) for _ in range(60000)]
+del before, after
+entries = "weight", _C.TensorKind(state["weight"]), "flag", 1
+groups, seen = ((), ((state, entries),), (), ()), _C.Seen()
+assert not _C.guards_hold(None, groups, seen)
+state["weight"] = None
+assert not _C.guards_hold(None, groups, seen)
+"""
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

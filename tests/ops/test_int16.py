@@ -418,3 +418,24 @@ def test_left_to_itself_it_runs_where_integers_are_faster_and_never_for_fp32(tar
         assert "winograd" not in run(call | {"winograd": False})[1]
     finally:
         _C.select_target(before)
+
+
+def test_a_small_model_trains_to_stocks_accuracy(route):
+    route("int16" if _C.integer_rate() else "intel_ext")
+    labels = torch.randint(10, (1280,))
+    images = torch.randn(10, 3, 8, 8)[labels] + 2.5 * torch.randn(1280, 3, 8, 8)
+
+    def accuracy(speed_up):
+        torch.manual_seed(1)
+        layers = nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.ReLU()
+        model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(512, 10))
+        model, optimizer = speed_up(model, torch.optim.Adam(model.parameters(), 2e-3))
+        for batch in torch.arange(768).repeat(3).split(64):
+            optimizer.zero_grad()
+            F.cross_entropy(model(images[batch]), labels[batch]).backward()
+            optimizer.step()
+        return (model.eval()(images[768:]).argmax(1) == labels[768:]).float().mean()
+
+    stock = accuracy(lambda *pair: pair)
+    assert stock > 0.8
+    assert accuracy(lambda *pair: intel_ext.optimize(*pair, BF16)) > stock - 0.02

@@ -18,9 +18,8 @@ BF16 = torch.bfloat16
 
 
 def after_a_layer(s, x, q, k, v, mask, causal):
-    """The layer only says how exact the model is."""
-    y = s.linear(x).relu()
-    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=True), y
+    one = s.linear(x).sigmoid().amax().ceil()  # so that the query comes from a layer
+    return (F.scaled_dot_product_attention(q * one, k, v, mask, is_causal=causal, enable_gqa=True),)
 
 
 def model():
@@ -76,7 +75,9 @@ def test_any_attention_is_as_accurate_as_autocasts(
 
 
 @pytest.mark.parametrize("size", [30, 1e3, 1e6])
-@pytest.mark.parametrize("kind", ["opposite", "sharp", "value channel", "value token", "tiny"])
+@pytest.mark.parametrize(
+    "kind", ["opposite", "sharp", "value channel", "small channel", "value token", "tiny"]
+)
 def test_hard_operands_are_as_accurate_too(kind, size):
     q, k, v = heads(200)
     if kind == "opposite":
@@ -85,18 +86,29 @@ def test_hard_operands_are_as_accurate_too(kind, size):
         q *= size
     elif kind == "value channel":
         v[..., 3] *= size
+    elif kind == "small channel":
+        v[..., 4:20] /= size
     elif kind == "value token":
         v[:, :, 150] *= size
     else:
         v /= size**5
     ours = attend(intel_ext.optimize(model(), dtype=BF16), q, k, v, causal=True)
     # Without what is large, which would hide the rest.
-    exact = stock(q.double(), k.double(), v.double(), causal=True)[:, :, :150, 4:]
-    rounded = stock(q.to(BF16), k.to(BF16), v.to(BF16), causal=True)[:, :, :150, 4:]
-    assert rms_error(ours[:, :, :150, 4:], exact) <= rms_error(rounded, exact)
+    exact = stock(q.double(), k.double(), v.double(), causal=True)[:, :, :150, 4:20]
+    rounded = stock(q.to(BF16), k.to(BF16), v.to(BF16), causal=True)[:, :, :150, 4:20]
+    assert rms_error(ours[:, :, :150, 4:20], exact) <= rms_error(rounded, exact)
 
 
-def test_a_hidden_token_has_no_say():
+@pytest.mark.parametrize("gap", [9, 10, 11, 11.2, 12])
+def test_the_small_weights_beside_a_sink_are_not_lost(gap):
+    (q, k, v), mask = heads(192), torch.zeros(192, 192)
+    mask[:, 0] = gap
+    operands = [t.to(BF16).float() for t in (q / 10, k, 1 + v / 3)]
+    ours = attend(intel_ext.optimize(model(), dtype=BF16), *operands, mask=mask)
+    assert_as_accurate_as_autocast(ours, *operands, mask=mask)
+
+
+def test_a_hidden_tokens_value_has_no_say():
     fast, (q, k, v) = intel_ext.optimize(model(), dtype=BF16), heads(100)
     before = attend(fast, q, k, v, causal=True)
     k[:, :, 70:], v[:, :, 70:] = -k[:, :, 70:], v[:, :, 70:] * 1e4
@@ -135,3 +147,15 @@ def test_a_region_that_the_user_keeps_in_fp32_stays_so():
     attend(fast, *operands)
     with torch.autocast("cpu", enabled=False):
         assert_close(attend(fast, *operands, in_integers=False), stock(*operands))
+
+
+def beside_a_layer(s, x, q, k, v, mask, causal):
+    y = s.linear(x).relu()
+    return F.scaled_dot_product_attention(s.own(q + 0 * y.amax()), k, v), y
+
+
+def test_attention_whose_layers_are_skipped_stays_in_floats():
+    stock_model = block(beside_a_layer, linear=nn.Linear(64, 64), own=nn.Linear(64, 64)).eval()
+    q, k, v = heads(50)
+    ours = attend(quantize(stock_model, WeightOnly(skip=["own"])), q, k, v, in_integers=False)
+    assert_close(ours, stock(stock_model.own(q), k, v))

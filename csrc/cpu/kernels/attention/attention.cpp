@@ -35,7 +35,7 @@ class Worker {
       take(queries_, (feature_steps_ + 1) * width * kStepBytes);
       take(scores_, block_keys_ * width * sizeof(float));
       take(mask_, block_keys_ * width * sizeof(float));
-      take(spare_, block_keys_ * max(width, key_stride_) * sizeof(float));
+      take(spare_, round_up(block_keys_, kLanes) * max(width, key_stride_) * sizeof(float));
       take(sums_, round_up(a.features, kLanes) * width * sizeof(float));
       take(key_scales_, scales * a.keys * sizeof(float));
       take(value_scales_, scales * a.keys * sizeof(float));
@@ -70,10 +70,9 @@ class Worker {
                       pairs, scores_, width_, false,
                       scales_scores ? key_scales_ + first : nullptr});
       if (a_.mask.data) stage_mask({first, keys});
+      scales_weights_ = scales_values_;
       for (int64_t j = 0; j < width_; j += kLanes) weigh({first, keys}, j);
-      multiply_strip({values_of(first), value_stride_ * kStepBytes, a_.features,
-                      scales_values_ ? ceil_div(keys, 2) : steps_for(keys, dtype_), scores_, width_,
-                      pairs, sums_, width_, first > 0, scales_values_ ? level_sizes_ : nullptr});
+      add_values({first, keys});
     }
     for (int64_t j = 0; j < width_; j += kLanes) write_out(j);
   }
@@ -124,15 +123,19 @@ class Worker {
     return suits;
   }
 
+  Lines features_of(Span keys) const {
+    return {token(a_.value, key_head_, segment_.first_key + keys.first),
+            dtype_,
+            a_.features,
+            keys.count,
+            1,
+            a_.value.token_stride};
+  }
+
   bool stage_values(bool scales) const {
     for (int64_t first = 0; first < staged_keys(); first += block_keys_) {
       const int64_t keys = min(block_keys_, staged_keys() - first), stride = a_.value.token_stride;
-      Lines lines = {token(a_.value, key_head_, segment_.first_key + first),
-                     dtype_,
-                     a_.features,
-                     keys,
-                     1,
-                     stride};
+      Lines lines = features_of({first, keys});
       if (scales) {
         if (!scale_values({lines.data, dtype_, stride}, keys, a_.features, spare_, key_stride_,
                           value_scales_ + first))
@@ -202,15 +205,17 @@ class Worker {
         const Vec high = i + 1 < keys.count ? weight(i + 1, Dtype::bf16) : Vec{};
         store(scores + i / 2 * width, pair_up(low, high));
       }
-    } else if (scales_values_) {
+    } else if (scales_weights_) {
+      const float* const value_scales = value_scales_ + keys.first;
       Vec sum = {}, largest = {};
       for (int64_t i = 0; i < keys.count; ++i) {
-        const Vec share = weight(i, Dtype::f32) * value_scales_[keys.first + i];
-        store(scores + i * width, share);
+        const Vec w = weight(i, Dtype::f32), share = w * value_scales[i];
+        store(scores + i * width, w);
         sum += share;
         largest = at_least(share, largest);
       }
-      scale_weights_of_keys(scores, keys.count, width, sum, largest);
+      scales_weights_ =
+          scale_shares(scores, value_scales, keys.count, width, sum, largest, spare_ + j);
     } else {
       for (int64_t i = 0; i < keys.count; ++i) store(scores + i * width, weight(i, Dtype::f32));
     }
@@ -220,6 +225,18 @@ class Worker {
     if (keys.first == 0) return;
     float* sums = sums_ + j;
     for (int64_t n = a_.features; n > 0; --n, sums += width) store(sums, load(sums) * shrink);
+  }
+
+  void add_values(Span keys) const {
+    const float* values = values_of(keys.first);
+    if (scales_values_ && !scales_weights_) {
+      stage_rows(features_of(keys), spare_, value_stride_);
+      values = spare_;
+    }
+    multiply_strip({values, value_stride_ * kStepBytes, a_.features,
+                    scales_weights_ ? ceil_div(keys.count, 2) : steps_for(keys.count, dtype_),
+                    scales_weights_ ? spare_ : scores_, width_, uses_pairs(dtype_), sums_, width_,
+                    keys.first > 0, scales_weights_ ? level_sizes_ : nullptr});
   }
 
   void write_out(int64_t j) {
@@ -277,6 +294,7 @@ class Worker {
 
   int64_t image_, head_, first_query_, count_, width_;  // of the task
   Segment segment_;
+  bool scales_weights_;  // of the block, which are then in `spare_`
   Vec peak_[kMaxVectors];
   Vec total_[kMaxVectors];
 };

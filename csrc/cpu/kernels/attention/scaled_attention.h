@@ -1,7 +1,8 @@
 // Attention's two products in 16-bit integers.
 //
 // Scores are those of scaled.h. For the second product each value has a scale of its own, which
-// goes into its weight. So a key that is hidden has no say in how the others are rounded.
+// goes into its weight. So a key that is hidden changes no other's levels, though it may send all
+// to floats.
 #pragma once
 
 #include "cpu/kernels/matmul/scaled.h"
@@ -21,13 +22,15 @@ INTEL_EXT_INLINE bool are_scores_exact(Vec query_scales, float key_scale, float 
          !any_lane(~(step * step <= float(kAllowed * kAllowed / kSumVariance)));
 }
 
-// Writes [pair of keys][`stride`] and each key's scale. Returns false if a value is not finite, or
-// if its outliers leave most of its features fewer digits than bf16 has.
+// Writes [pair of keys][`stride`], uses one row more, and writes each key's scale. Returns false if
+// a value is not finite, or if large features leave others fewer digits than bf16 has.
 bool scale_values(const Rows& values, int64_t keys, int64_t features, float* to, int64_t stride,
                   float* scales);
 
-// Turns one vector of [key][`width`], which are not negative, into a step of scales and then the
-// steps.
-void scale_weights_of_keys(float* weights, int64_t keys, int64_t width, Vec sum, Vec peak);
+// Writes a step of scales and then the steps, for one vector of [key][`width`] times the values'
+// scales. `sum` and `peak` are those products'. Returns false if rounding has changed their sum,
+// as it does to the many small weights beside an attention sink.
+bool scale_shares(const float* weights, const float* value_scales, int64_t keys, int64_t width,
+                  Vec sum, Vec peak, float* to);
 
 }  // namespace intel_ext::cpu::INTEL_EXT_TARGET
