@@ -38,9 +38,9 @@ demo: build
 test: build
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(PYTEST_ARGS)
 
-# What takes too long for CI.
+# What takes too long for CI: hours, on two cores.
 check-full: build check-arm sanitize sanitize-threads
-	$(BIN)/python -m pytest -m full $(PYTEST_ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -m full -n 2 --dist worksteal $(PYTEST_ARGS)
 	$(BIN)/intel-ext bench --zoo
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.

@@ -1,5 +1,8 @@
 """A few hundred of the fuzzer's programs, and proof that it can fail."""
 
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
 import pytest
 from fuzzing import TRACED, judge, lives
 from random_modules import WAYS, Program, write
@@ -28,9 +31,16 @@ def test_random_programs_match_stock(way):
     assert way != "eager" or TRACED[True] > 0.4 * TRACED.total()
 
 
+def assert_agree_elsewhere(seeds):
+    """In a process of its own, since the fuzzer grows by half a gigabyte for each thousand."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(assert_agree, seeds).result()
+
+
 @pytest.mark.full
-def test_fifty_thousand_programs_match_stock():
-    assert_agree(range(50_000))
+@pytest.mark.parametrize("first", range(0, 50_000, 2000))
+def test_fifty_thousand_programs_match_stock(first):
+    assert_agree_elsewhere(range(first, first + 2000))
 
 
 @pytest.mark.parametrize(
