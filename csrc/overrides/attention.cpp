@@ -75,8 +75,8 @@ std::optional<Pair> attend(Emitter& emit, const at::Tensor& query, const at::Ten
 
 cpu::Method attention_method(const Emitter& emit, const cpu::Attention& a) {
   using enum cpu::Dtype;
-  if (a.query.dtype != bf16 && !(a.query.dtype == f32 && emit.is_among_rounded))
-    return cpu::Method::direct;
+  // Operands that come exact leave no room for the error of integers, even in bf16.
+  if (!emit.is_among_rounded || a.query.dtype == f16) return cpu::Method::direct;
   const auto scaling = ops::integer_scaling(bf16, bf16, false);
   const cpu::Method method =
       scaling ? ops::kernels().choose_for_attention(a, *scaling) : cpu::Method::direct;

@@ -159,3 +159,9 @@ def test_attention_whose_layers_are_skipped_stays_in_floats():
     q, k, v = heads(50)
     ours = attend(quantize(stock_model, WeightOnly(skip=["own"])), q, k, v, in_integers=False)
     assert_close(ours, stock(stock_model.own(q), k, v))
+
+
+def test_a_model_that_is_bf16_itself_keeps_exact_results_exact():
+    fast, (q, k, v) = intel_ext.optimize(model().to(BF16)), (t.to(BF16) for t in heads(50))
+    arguments = torch.ones(2, 64, dtype=BF16), q, k, v, torch.eye(50, dtype=torch.bool), False
+    assert all(torch.equal(fast(*arguments)[0], v) for _ in range(4))
