@@ -32,16 +32,11 @@ OptionalTensor additive_mask(const at::Tensor& mask, std::optional<int64_t> type
   return at::zeros_like(hidden, input.scalar_type()).masked_fill_(hidden, -INFINITY);
 }
 
-enum class Stock {
-  kernel,  // whose backward pass may follow
-  function,
-  written_out,  // in separate ops: the result is contiguous, and NaN for a query that sees no key
-};
-
+// Where it `is_written_out` in separate ops, stock's result is contiguous, and is NaN for a query
+// that may see no key.
 std::optional<Pair> attend(Emitter& emit, const at::Tensor& query, const at::Tensor& key,
                            const at::Tensor& value, double dropout, bool causal,
-                           OptionalTensor mask, std::optional<double> scale, Stock stock) {
-  const bool is_written_out = stock == Stock::written_out;
+                           OptionalTensor mask, std::optional<double> scale, bool is_written_out) {
   auto described = describe_attention(emit, query, key, value, mask, causal, scale);
   if (!described || dropout != 0) return {};
   cpu::Attention& a = *described;
@@ -54,7 +49,7 @@ std::optional<Pair> attend(Emitter& emit, const at::Tensor& query, const at::Ten
   if (strides[3] != 1) return {};
 
   INTEL_EXT_RECORD("attention");
-  if (stock != Stock::kernel) a.method = attention_method(emit, a);
+  a.method = attention_method(emit, a);
   at::Tensor out = emit.result(query.sizes(), strides, query.scalar_type());
   at::Tensor log_sums =
       emit.result({a.batch, a.heads, a.queries}, {a.queries * a.heads, 1, a.heads}, at::kFloat);
@@ -132,7 +127,7 @@ std::optional<cpu::Attention> describe_attention(Emitter& emit, const at::Tensor
 std::optional<Pair> attention(Emitter& emit, const at::Tensor& query, const at::Tensor& key,
                               const at::Tensor& value, double dropout, bool causal,
                               const OptionalTensor& mask, std::optional<double> scale) {
-  return attend(emit, query, key, value, dropout, causal, mask, scale, Stock::kernel);
+  return attend(emit, query, key, value, dropout, causal, mask, scale, false);
 }
 
 std::optional<Pair> multi_head_attention(const at::Tensor& query, const at::Tensor& key,
@@ -158,8 +153,7 @@ std::optional<Pair> multi_head_attention(const at::Tensor& query, const at::Tens
   const at::Tensor all = at::linear(query.contiguous(), in_weight, in_bias)
                              .view({batch, tokens, 3, heads, width / heads})
                              .permute({2, 0, 3, 1, 4});
-  const auto attended =
-      attend(Emitter::at_once(), all[0], all[1], all[2], 0, false, addend, {}, Stock::function);
+  const auto attended = attention(Emitter::at_once(), all[0], all[1], all[2], 0, false, addend, {});
   if (!attended) return {};
   const at::Tensor joined = std::get<0>(*attended).transpose(1, 2).reshape({batch, tokens, width});
   return Pair(at::linear(joined, out_weight, out_bias), at::Tensor());
@@ -202,7 +196,7 @@ OptionalTensor scaled_dot_product_attention(Emitter& emit, const at::Tensor& que
       return {};
     mask = mask_as_addend(emit, *mask, false);
   }
-  auto results = attend(emit, query, key, value, dropout, causal, mask, scale, Stock::function);
+  auto results = attention(emit, query, key, value, dropout, causal, mask, scale);
   return results ? OptionalTensor(std::get<0>(*std::move(results))) : std::nullopt;
 }
 
@@ -250,7 +244,7 @@ OptionalTensor written_attention(Emitter& emit, const at::Tensor& query, const a
   };
   const auto results =
       attend(emit, of_heads(query), of_heads(keys.transpose(-1, -2)), of_heads(value), 0, false,
-             given(addend) ? of_heads(*addend) : addend, scale, Stock::written_out);
+             given(addend) ? of_heads(*addend) : addend, scale, true);
   if (!results) return {};
   return rank == 4 ? std::get<0>(*results) : std::get<0>(*results).squeeze(0);
 }
