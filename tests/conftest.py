@@ -1,5 +1,7 @@
 """Seeds, and the fixtures that choose a target, a route or the number of threads."""
 
+import sys
+
 import pytest
 import torch
 from devices import TARGETS
@@ -32,6 +34,13 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    """Dynamo limits how often it compiles a function, and all models of one class share theirs."""
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
 
 
 @pytest.fixture

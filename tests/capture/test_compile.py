@@ -26,11 +26,6 @@ WAYS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
-
-
 def is_wholly_fused(compiled, x):
     compiled(x)  # compiling runs stock ops, on fake tensors
     names = set(ops_run(compiled, x))
