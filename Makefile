@@ -62,7 +62,7 @@ sanitize: .venv/requirements
 	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_fill_byte=255:max_malloc_fill_size=4194304 \
 	  UBSAN_OPTIONS=print_stacktrace=1 \
-	  $(BIN)/python -m pytest --capture=sys $(abspath $(SANITIZED_TESTS)) $(PYTEST_ARGS)
+	  $(BIN)/python -m pytest -n 2 --capture=sys $(abspath $(SANITIZED_TESTS)) $(PYTEST_ARGS)
 
 # The short run, without torch.
 sanitize-kernels: .venv/builders

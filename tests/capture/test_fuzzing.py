@@ -1,5 +1,6 @@
 """A few hundred of the fuzzer's programs, and proof that it can fail."""
 
+import gc
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
@@ -31,16 +32,17 @@ def test_random_programs_match_stock(way):
     assert way != "eager" or TRACED[True] > 0.4 * TRACED.total()
 
 
-def assert_agree_elsewhere(seeds):
-    """In a process of its own, since the fuzzer grows by half a gigabyte for each thousand."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        pool.submit(assert_agree, seeds).result()
+def assert_many_agree(seeds):
+    gc.freeze()  # or each collection would walk all that torch has imported
+    assert_agree(seeds)
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("first", range(0, 50_000, 2000))
-def test_fifty_thousand_programs_match_stock(first):
-    assert_agree_elsewhere(range(first, first + 2000))
+def test_fifty_thousand_seeds_match_stock(first):
+    # In a process of its own, since the fuzzer grows by half a gigabyte for each thousand.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(assert_many_agree, range(first, first + 2000)).result()
 
 
 @pytest.mark.parametrize(

@@ -72,23 +72,15 @@ def environment(tmp_path_factory):
     return make
 
 
-def wheel(python, repository, folder):
-    call("git", "clone", repository, "source", cwd=folder)
-    call(python, "-m", "pip", "wheel", "--no-deps", "./source", cwd=folder)
-    shutil.rmtree(folder / "source")
-    return next(folder.glob("*.whl"))
-
-
-def sdist(python, repository, folder):
+def wheel_of_sdist(python, repository, folder):
+    """What pip does with an sdist, in steps, so that one build tries both forms."""
     call("git", "clone", repository, "source", cwd=folder)
     script = "from setuptools import build_meta; build_meta.build_sdist('..')"
     call(sys.executable, "-c", script, cwd=folder / "source")
     shutil.rmtree(folder / "source")
-    return next(folder.glob("*.tar.gz"))
-
-
-def git_url(python, repository, folder):
-    return f"git+{repository.as_uri()}"
+    sdist = next(folder.glob("*.tar.gz"))
+    call(python, "-m", "pip", "wheel", "--no-deps", "--no-cache-dir", sdist, cwd=folder)
+    return next(folder.glob("*.whl"))
 
 
 def install_and_use(python, source, folder, **settings):
@@ -106,19 +98,17 @@ def install_and_use(python, source, folder, **settings):
     return facts
 
 
-@pytest.mark.parametrize("form", [wheel, sdist, git_url])
 @pytest.mark.parametrize("interpreter", PYTHONS)
-def test_it_installs_and_runs_and_keeps_torch(environment, repository, tmp_path, interpreter, form):
+def test_it_installs_and_runs_and_keeps_torch(environment, repository, tmp_path, interpreter):
     python = environment(interpreter, tmp_path)
-    install_and_use(python, form(python, repository, tmp_path), tmp_path)
+    install_and_use(python, wheel_of_sdist(python, repository, tmp_path), tmp_path)
 
 
-def test_a_clang_build_is_right_and_uses_torchs_threads(environment, repository, tmp_path):
+def test_clang_builds_a_git_url_right_and_uses_torchs_threads(environment, repository, tmp_path):
     clang = os.environ.get("INTEL_EXT_TEST_CLANG", "clang++")
     assert shutil.which(clang), f"install {clang}, or name another in INTEL_EXT_TEST_CLANG"
     python = environment(sys.executable, tmp_path)
-    source = git_url(python, repository, tmp_path)
-    facts = install_and_use(python, source, tmp_path, CXX=clang)
+    facts = install_and_use(python, f"git+{repository.as_uri()}", tmp_path, CXX=clang)
     assert "clang" in facts["compiler"].lower()
 
     library = Path(facts["location"], "lib/libintel-ext-pt-cpu.so")
