@@ -1,7 +1,7 @@
 """Stands in for a module's call, without changing its class, its `forward` or its children.
 
-This is the one file that uses `nn.Module._call_impl`, which is private to torch: `Module.__call__`
-looks it up on the instance, and a `Runner` is put there.
+`Module.__call__` looks up `_call_impl`, which is private to torch, on the instance. A `Runner` is
+put there.
 """
 
 import dataclasses

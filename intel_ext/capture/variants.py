@@ -22,7 +22,7 @@ _TRACES_PER_CALL = 1 / 64
 # block is taken to branch one way or another with each input.
 _MOST_SURPRISES = 6
 
-# A signature, the mode, and whether `jit.trace` runs, or None if nothing does.
+# A signature, the mode, and whether `jit.trace` runs, or None for a plan that is only assumed.
 Key = tuple[tuple[Any, ...], bool, bool | None]
 
 

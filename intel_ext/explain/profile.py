@@ -136,24 +136,20 @@ class Profile:
             sites = [site for site in plan.sites.values() if site.group]
         layers = [site for site in sites if site.group] if ours else []
         modules = [site.module() for site in layers or sites[-1:] if site.module] or [block]
-        what, kernel = (
-            (ours or names)[0].partition("::")[2] or names[0],
-            "ours" if ours else "stock",
-        )
+        op = (ours or names)[0]
+        what, kernel = op.partition("::")[2] or names[0], "ours" if ours else "stock"
         if ours and ours[0] in _LAYERS and any(map(_OTHERS_SUMS.match, names)):
             kernel = "stock, our epilogue"
         if group := layers[0].group if layers else None:
             what = " + ".join(group.names)
-            if (method := self._methods.get(id(group))) not in (
-                None,
-                "direct",
-            ) and kernel == "ours":
+            method = self._methods.get(id(group))
+            if method not in (None, "direct") and kernel == "ours":
                 kernel = f"ours, {method}"
 
         line, reason = None, None
         if not ours:
             line, reason = (sites[-1].line, None) if sites else self._why_in_python(block)
-        key = self._pattern(*modules), what, kernel, (ours or names)[0], _text(line), reason
+        key = self._pattern(*modules), what, kernel, op, _text(line), reason
         self._times[key].append(event.cpu_time_total)
         if ours:
             self.on_our_kernels.update(

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.fx import Graph, Node
+from torch.fx import Graph
 
 from .. import _C
-from .vocabulary import Kind, describe, is_number
+from .vocabulary import Kind, describe, follows_directly, is_number
 
 
 def _add_norm(first: Any, second: Any, weight: Any, bias: Any, eps: float, rms: bool) -> Any:
@@ -39,7 +39,7 @@ def fuse_add_norms(graph: Graph) -> None:
         stored = weight.meta["read"]() if weight and "read" in weight.meta else None
         if stored is None or stored.dim() != 1 or a["normalized_shape"] != stored.shape:
             continue
-        if not _C.has_device_kernels(stored) or not _follows_directly(add, node):
+        if not _C.has_device_kernels(stored) or not follows_directly(add, node):
             continue
         operands = call.input, call.args["other"], weight, a.get("bias"), a["eps"], rms
         with graph.inserting_before(node):
@@ -48,10 +48,3 @@ def fuse_add_norms(graph: Graph) -> None:
                 old.replace_all_uses_with(graph.call_function(operator.getitem, (both, index)))
         graph.erase_node(node)
         graph.erase_node(add)
-
-
-def _follows_directly(first: Node, second: Node) -> bool:
-    node = first.next
-    while node.op == "get_attr":
-        node = node.next
-    return node is second

@@ -17,6 +17,7 @@ from ..ops.lowering import CONVOLUTION_LAYER, LINEAR_LAYER, POLICY_FIELDS
 from ..ops.quantized_call import quantized_layer
 
 aten = torch.ops.aten
+VIEWS = aten.view.default, aten._unsafe_view.default
 
 # Takes the node and its arguments by name. Returns the new target and its arguments, or None.
 Spelling = tuple[Any, ...] | None
@@ -40,14 +41,10 @@ def _positional(target: Any, *more: Any) -> Rule:
     return lambda node, a: (target, *a.values(), *more)
 
 
-def _example(value: object) -> Any:
-    meta = value.meta if isinstance(value, Node) else {}
-    return meta.get("val", meta.get("example_value"))
-
-
 def _shape(value: object) -> list[str] | None:
     """As text, so that comparing symbolic sizes adds no guard."""
-    example = _example(value)
+    meta = value.meta if isinstance(value, Node) else {}
+    example = meta.get("val", meta.get("example_value"))
     return list(map(str, example.shape)) if isinstance(example, torch.Tensor) else None
 
 
@@ -142,13 +139,13 @@ def _clone(node: Node, a: dict[str, Any]) -> Spelling:
     return (F.dropout, source, 0.0, False) if needless else None
 
 
-@_rule(SEEN, aten.view.default, aten._unsafe_view.default)
+@_rule(SEEN, *VIEWS)
 def _view(node: Node, a: dict[str, Any]) -> Spelling:
     """A linear layer on more than two dimensions decomposes into view, product and view."""
     layer = a["self"]
     if layer.target is F.linear and len(layer.users) == 1 and layer.next is node:
         rows = layer.args[0]
-        if rows.target in (aten.view.default, aten._unsafe_view.default):
+        if rows.target in VIEWS:
             before, after, flat = _shape(rows.args[0]), _shape(node), _shape(rows)
             if before and after and flat and before == [*after[:-1], flat[-1]]:
                 return F.linear, rows.args[0], *layer.args[1:]
@@ -244,5 +241,4 @@ def respell(graph: Graph) -> None:
 
 
 def _is_removable(node: Node) -> bool:
-    views = (aten.view.default, aten._unsafe_view.default, aten.t.default, torch.permute)
-    return node.target is F.linear or node.target in views
+    return node.target in (F.linear, *VIEWS, aten.t.default, torch.permute)

@@ -12,7 +12,7 @@ import torch
 from torch.fx import Graph, Node
 
 from ..ops.quantized_call import Tensors
-from .aten import LAYER, RULES, respell
+from .aten import LAYER, RULES, VIEWS, respell
 from .group import OPERANDS, Group
 from .groups import fuse_groups
 from .options import Options
@@ -159,7 +159,7 @@ def fuse_exported(graph: Graph, weights: set[str], options: Options) -> None:
         if group := node.meta.get("group"):
             _write_out(node, group)
             node.meta["nn_module_stack"] = group.modules[0] or {}
-        elif node.target in (aten.view.default, aten._unsafe_view.default):
+        elif node.target in VIEWS:
             node.target = aten.reshape.default
         for key in ("parameter", "module", "group", "frames", "is_pooled", "left"):
             node.meta.pop(key, None)

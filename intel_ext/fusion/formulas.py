@@ -46,9 +46,6 @@ def _matches(pattern: Any, value: Any, bound: dict[Node, Any]) -> bool:
             return False
         bound[pattern] = value
         return _matches((pattern.args, pattern.kwargs), (value.args, value.kwargs), bound)
-    if isinstance(pattern, slice) and isinstance(value, slice):
-        ends = [(s.start, s.stop, s.step) for s in (pattern, value)]
-        return _matches(ends[0], ends[1], bound)
     if isinstance(pattern, dict) and isinstance(value, dict):
         return pattern.keys() == value.keys() and all(
             _matches(pattern[key], value[key], bound) for key in pattern

@@ -216,7 +216,7 @@ class _Chain:
             graph.erase_node(node)
 
 
-def _start_group(node: Node, call: Call, options: Options) -> Group | None:
+def _layer_chain(node: Node, call: Call, options: Options) -> _Chain | None:
     a = call.args
     if not isinstance(call.input, Node) or not isinstance(a["weight"], Node):
         return None
@@ -237,14 +237,9 @@ def _start_group(node: Node, call: Call, options: Options) -> Group | None:
     # A weight that is computed or passed in would only be packed again.
     policy = node.meta.get("policy") or options.policy()
     stored = a["weight"].op == "get_attr" or a["weight"].meta.get("parameter", False)
-    return Group(geometry, replace(policy, prepack=policy.prepack and stored))
-
-
-def _layer_chain(node: Node, call: Call, options: Options) -> _Chain | None:
-    if (group := _start_group(node, call, options)) is None:
-        return None
-    chain = _Chain(node, call.name, {name: call.args[name] for name in OPERANDS[:3]}, group)
-    chain.take_norm(options.conv_bn_folding if group.geometry else options.linear_bn_folding)
+    group = Group(geometry, replace(policy, prepack=policy.prepack and stored))
+    chain = _Chain(node, call.name, {name: a[name] for name in OPERANDS[:3]}, group)
+    chain.take_norm(options.conv_bn_folding if geometry else options.linear_bn_folding)
     return chain
 
 
@@ -259,7 +254,7 @@ def _quantized_chain(node: Node, call: Call, options: Options) -> _Chain:
     return chain
 
 
-def _norm_chain(node: Node, call: Call, options: Options) -> _Chain | None:
+def _norm_chain(node: Node, call: Call) -> _Chain | None:
     a = call.args
     if not (isinstance(call.input, Node) and is_number(a["eps"]) and a["eps"] > 0):
         return None
@@ -277,14 +272,15 @@ def fuse_groups(graph: Graph, options: Options) -> list[Group]:
 
     groups, watched = [], _norms_with_watched_statistics(graph)
     for node in list(graph.nodes):
-        call = None if node._erased else describe(node)
+        if node._erased or (call := describe(node)) is None:
+            continue
         chain = None
-        if call is not None and call.kind in (Kind.CONVOLUTION, Kind.LINEAR):
+        if call.kind in (Kind.CONVOLUTION, Kind.LINEAR):
             chain = _layer_chain(node, call, options)
-        elif call is not None and call.kind is Kind.QUANTIZED and isinstance(call.input, Node):
+        elif call.kind is Kind.QUANTIZED and isinstance(call.input, Node):
             chain = _quantized_chain(node, call, options)
-        elif call is not None and call.kind is Kind.BATCH_NORM and options.epilogues:
-            chain = _norm_chain(node, call, options)
+        elif call.kind is Kind.BATCH_NORM and options.epilogues:
+            chain = _norm_chain(node, call)
         if chain is None:
             continue
         chain.must_stay = node in watched

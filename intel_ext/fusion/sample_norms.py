@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from ..ops.norm_call import sample_norm
-from .vocabulary import Kind, bind, describe, epilogue_activation, is_number
+from .vocabulary import Kind, bind, describe, epilogue_activation, follows_directly, is_number
 
 _AFFINE = {"weight": None, "bias": None}
 _GROUP = {"num_groups": None, **_AFFINE, "eps": 1e-5}
@@ -42,13 +42,6 @@ def _norm_of(node: Node) -> tuple[Any, ...] | None:
     return (a["input"], groups, a["weight"], a["bias"], float(a["eps"])) if fits else None
 
 
-def _only_reads_between(first: Node, last: Node) -> bool:
-    node = first.next
-    while node is not last and node.op == "get_attr":
-        node = node.next
-    return node is last
-
-
 def fuse_sample_norms(graph: Graph) -> None:
     for node in list(graph.nodes):
         if node._erased or (norm := _norm_of(node)) is None:
@@ -58,7 +51,7 @@ def fuse_sample_norms(graph: Graph) -> None:
         reader = next(iter(node.users)) if len(node.users) == 1 else None
         call = describe(reader) if reader else None
         if reader and call and call.kind is Kind.ACTIVATION and call.input is node:
-            found = epilogue_activation(call) if _only_reads_between(node, reader) else None
+            found = epilogue_activation(call) if follows_directly(node, reader) else None
             # Autocast would round PReLU's operands.
             if found and not (found[0] == "prelu" and torch._C._is_any_autocast_enabled()):
                 last, tail = reader, (*found, call.args["weight"] if found[0] == "prelu" else None)

@@ -242,6 +242,14 @@ def stored_tensor(value: object) -> torch.Tensor | None:
     return tensor if isinstance(tensor, torch.Tensor) else None
 
 
+def follows_directly(first: Node, second: Node) -> bool:
+    """Whether only reads of the model's tensors lie between the two calls."""
+    node = first.next
+    while node.op == "get_attr":
+        node = node.next
+    return node is second
+
+
 def bind(node: Node, parameters: dict[str, Any] | None) -> dict[str, Any] | None:
     if parameters is None:
         changes_meaning = {"out", "dtype", "return_indices"}

@@ -5,7 +5,7 @@ import functools
 import sys
 import weakref
 from collections import deque
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from types import (
     BuiltinFunctionType,
@@ -31,6 +31,10 @@ from .. import _C
 _ATOMS = {type(None), bool, int, float, complex, str, bytes}
 _SEQUENCES = (list, tuple, set, frozenset, deque)
 _CODE = (type, ModuleType, FunctionType, torch.ScriptMethod, torch.jit.ScriptFunction)
+
+
+def are_same(old: Sequence[Any], new: Sequence[Any]) -> bool:
+    return len(old) == len(new) and all(a is b for a, b in zip(old, new, strict=True))
 
 
 def hook_tables(owner: object) -> dict[str, dict[Any, Any]]:

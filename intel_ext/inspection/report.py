@@ -16,7 +16,8 @@ class FusedGroup:
     steps: tuple[str, ...]  # such as ("conv2d", "batch_norm", "add", "relu")
     layers: tuple[str, ...]  # the modules that those steps came from
     module: FusedLayer | None  # None for a norm or a quantized layer, and in a TorchScript graph
-    kernel: str  # "intel_ext", "onednn" or "stock", each with our epilogue; or "twin"
+    # "intel_ext", "onednn" or "stock", each with our epilogue; "twin", "torchscript" or "not known"
+    kernel: str
     bytes_added: int
     seconds: float | None = None  # for one call of the model
     # How our kernel made its sums in that call: "direct", "winograd", "int16" or "int16 winograd".

@@ -13,7 +13,16 @@ from torch import Tensor, nn
 from torch.jit._script import RecursiveScriptModule
 
 from .. import _C
-from .reach import hook_tables, names_used, own_dict, parts, plain_data, slots, within_reach
+from .reach import (
+    are_same,
+    hook_tables,
+    names_used,
+    own_dict,
+    parts,
+    plain_data,
+    slots,
+    within_reach,
+)
 
 # Larger tensors are saved only once an op is about to write to them, or the weights would be held
 # twice. Some small ones, such as a norm's statistics, are written to by ops that do not say so.
@@ -24,15 +33,11 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # b
 Undo = Callable[[], object]
 
 
-def _are_same(old: list[Any], new: list[Any]) -> bool:
-    return len(old) == len(new) and all(a is b for a, b in zip(old, new, strict=True))
-
-
 def _keep_entries(entries: dict[Any, Any]) -> Undo:
     before = dict(entries.items())
 
     def undo() -> None:
-        if not _are_same([*before, *before.values()], [*entries, *entries.values()]):
+        if not are_same([*before, *before.values()], [*entries, *entries.values()]):
             # Never emptied, since other threads may be reading it.
             for key in entries.keys() - before.keys():
                 del entries[key]
@@ -48,7 +53,7 @@ def _keep_items(container: Any) -> Undo:
     before = list(container)
 
     def undo() -> None:
-        if not _are_same(before, list(container)):
+        if not are_same(before, list(container)):
             container.clear()
             (container.update if isinstance(container, set) else container.extend)(before)
 

@@ -1,4 +1,4 @@
-"""What `dtype=` means for a module's whole call. csrc/ops/as_written has each layer's share."""
+"""What `dtype=` means for a module's whole call. csrc/ops/as_written.h has each layer's share."""
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext

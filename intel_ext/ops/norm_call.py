@@ -1,4 +1,4 @@
-"""One call to `intel_ext::batch_norm`, for a norm that is in training mode."""
+"""The calls of our norms: `intel_ext::batch_norm` in training mode, and `sample_norm`."""
 
 from typing import Any
 

@@ -7,7 +7,7 @@ from diffusers.configuration_utils import FrozenDict
 from diffusers.utils import outputs, peft_utils
 
 from ... import _C
-from ..guards import Guard
+from ..tracer.attributes import read_own
 from ..tracer.bytecode import defined_by
 from ..tracer.decline import Decline
 from ..tracer.interfaces import Interfaces
@@ -19,11 +19,9 @@ def _read_setting(world: World, config: Any, name: str) -> Any:
     """A config holds each of its items as an attribute too."""
     if hasattr(FrozenDict, name):
         raise Decline(f"reads `.{name}` of a config")
-    world.note_read(config, name)
-    if name in vars(config):
-        return world.read_entry(vars(config), name, config)
-    world.recording.guard(Guard("object", config, name, _C.ABSENT))
-    raise AttributeError(name)
+    if (found := read_own(world, config, name)) is _C.ABSENT:
+        raise AttributeError(name)
+    return found
 
 
 INTERFACES = Interfaces(

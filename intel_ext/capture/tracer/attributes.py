@@ -67,9 +67,9 @@ def from_class(
         if type(value) is FunctionType:
             bound = functools.partial(world.wrap(value, name), world.wrap(instance, name))
             return StandIn(MethodType(value, instance), call=bound)
-    if type(value) is not FunctionType and hasattr(type(value), "__get__"):
-        raise Decline(f"reads `{name}`, a {type(value).__name__}")
     if type(value) is not FunctionType:
+        if hasattr(type(value), "__get__"):
+            raise Decline(f"reads `{name}`, a {type(value).__name__}")
         world.note_read(cls if instance is None else instance, name)
     return world.wrap(value, name)
 
@@ -90,19 +90,24 @@ def read_attribute(world: World, instance: object, name: str) -> Any:
     return from_class(world, cls, "__getattribute__", instance)(name)
 
 
+def read_own(world: World, instance: object, name: str) -> Any:
+    """The entry in its `__dict__`, or ABSENT."""
+    world.note_read(instance, name)
+    if name in vars(instance):
+        return world.read_entry(vars(instance), name, instance)
+    world.recording.guard(Guard("object", instance, name, _C.ABSENT))
+    return _C.ABSENT
+
+
 def _state_of(world: World, instance: object) -> StandIn:
     def get(name: str, default: Any = None) -> Any:
-        world.note_read(instance, name)
-        if name in vars(instance):
-            return world.read_entry(vars(instance), name, instance)
-        world.recording.guard(Guard("object", instance, name, _C.ABSENT))
-        return default
+        return default if (found := read_own(world, instance, name)) is _C.ABSENT else found
 
     def contains(name: str) -> bool:
-        return get(name, _C.ABSENT) is not _C.ABSENT
+        return read_own(world, instance, name) is not _C.ABSENT
 
     def item(name: str) -> Any:
-        if (found := get(name, _C.ABSENT)) is _C.ABSENT:
+        if (found := read_own(world, instance, name)) is _C.ABSENT:
             raise KeyError(name)
         return found
 

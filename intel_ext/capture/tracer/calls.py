@@ -60,6 +60,10 @@ def _leaves(value: Any) -> list[Any]:
     return [value]
 
 
+def _passed(args: Any, kwargs: Any) -> list[Any]:
+    return [leaf for argument in (*args, *kwargs.values()) for leaf in _leaves(argument)]
+
+
 def _may_be_none(value: Any) -> bool:
     return is_value(value) and "may_be_none" in computed_of(value).node.meta
 
@@ -199,14 +203,9 @@ class Caller:
         if scan.tests_constants and recording.is_jit_trace:
             raise Decline("compares objects with `is`")
 
-        scope = TracedGlobals(
-            functools.partial(self._read_global, function.__globals__),
-            {
-                "__import__": functools.partial(
-                    self._import, function.__globals__.get("__package__")
-                )
-            },
-        )
+        home = function.__globals__
+        load = functools.partial(self._import, home.get("__package__"))
+        scope = TracedGlobals(functools.partial(self._read_global, home), {"__import__": load})
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         cells = {name: world.copy_cell(cell, name) for name, cell in cells.items()}
         _check_compared(scan, lambda n: cells[n].cell_contents if n in cells else scope[n])
@@ -255,12 +254,7 @@ class Caller:
         """Traces its `forward`. If that declines, only some guards are left of the attempt."""
         recording, world = self._recording, self.world
         before, copies, outer = recording.mark(), world.count_copies(), self._run_later
-        containers = [
-            (c, c.copy())
-            for a in (*args, *kwargs.values())
-            for c in _leaves(a)
-            if type(c) in _MUTABLE
-        ]
+        containers = [(c, c.copy()) for c in _passed(args, kwargs) if type(c) in _MUTABLE]
 
         restore_arguments = self.arguments.snapshot()
 
@@ -343,13 +337,13 @@ class Caller:
         except Decline as decline:
             reason = str(decline)
         # The child could keep or change a list.
-        if any(type(a) in _MUTABLE for arg in (*args, *kwargs.values()) for a in _leaves(arg)):
+        if any(type(a) in _MUTABLE for a in _passed(args, kwargs)):
             raise Decline(f"passes a list or dict to a child that {reason}")
         if any(module is outer for outer in recording.modules):
             raise Decline("calls itself")
         self._note_what_it_may_change(module)
 
-        if any(type(a) is Opened for arg in (*args, *kwargs.values()) for a in _leaves(arg)):
+        if any(type(a) is Opened for a in _passed(args, kwargs)):
             raise Decline(f"calls a {type(module).__name__} that {reason}")
         self.arguments.commit()
         node = recording.node("call_module", "child", args, kwargs)

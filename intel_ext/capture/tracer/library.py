@@ -175,13 +175,9 @@ def _getattr(world: World, value: Any, name: str, *default: Any) -> Any:
 
 def _hasattr(world: World, value: Any, name: str) -> bool:
     if type(value) in (Tensor, Size, Shape, Tensors) and type(name) is str:
-        question = functools.partial(_has, name)
-        return bool(world.recording.ask(value, question, [question(_assumed(value))]))
+        guess = hasattr(_assumed(value), name)
+        return bool(world.recording.ask(value, lambda real: hasattr(real, name), [guess]))
     _known(value)
-    return hasattr(value, name)
-
-
-def _has(name: str, value: object) -> bool:
     return hasattr(value, name)
 
 

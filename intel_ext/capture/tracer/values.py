@@ -108,12 +108,8 @@ class Size(_Computed):
         computed.is_number = True
 
     def __bool__(self) -> bool:  # type: ignore[override]
-        is_rare = computed_of(self).node.target in (
-            operator.eq,
-            operator.lt,
-            operator.le,
-            operator.mod,
-        )
+        target = computed_of(self).node.target
+        is_rare = target in (operator.eq, operator.lt, operator.le, operator.mod)
         return bool(_recording(self).ask(self, bool, (not is_rare, is_rare)))
 
 

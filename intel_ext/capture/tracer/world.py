@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from ... import _C
+from ...inspection.reach import are_same
 from ..guards import Guard, expectation
 from .decline import Decline
 from .examples import Example
@@ -72,10 +73,8 @@ class World:
     def read_entry(self, entries: dict[Any, Any], key: Any, owner: object = None) -> Any:
         """`entries[key]`, where `entries` may be the `__dict__` of `owner`."""
         value = entries.get(key, _C.ABSENT)
-        structural = issubclass(type(value), nn.Module | torch.Tensor) or key in (
-            "training",
-            "_modules",
-        )
+        is_part = issubclass(type(value), nn.Module | torch.Tensor)
+        structural = is_part or key in ("training", "_modules")
         if owner is None:
             guard = Guard("dict", entries, key, expectation(value), structural)
         else:
@@ -138,8 +137,7 @@ class World:
         """Those since the `first`, when a module returns these objects."""
         returned = set(map(id, escaping))
         for _, copy, items, name in itertools.islice(self._copies.values(), first, None):
-            now = _contents(copy)
-            if len(now) != len(items) or any(a is not b for a, b in zip(now, items, strict=True)):
+            if not are_same(items, _contents(copy)):
                 raise Decline("stores state in a list, dict or closure")
             if id(copy) in returned:
                 raise Decline(f"returns `{name}`, which its caller may change")

@@ -3,13 +3,12 @@
 import copy
 import functools
 import weakref
-from collections.abc import Iterable
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
 
-from ...inspection.reach import globals_used, names_used, own_dict, weak_target
+from ...inspection.reach import are_same, globals_used, names_used, own_dict, weak_target
 
 
 class _Globals(dict[str, Any]):
@@ -21,10 +20,6 @@ class _Globals(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         return self._scope[name]
-
-
-def _are_same(old: Iterable[Any], new: Iterable[Any]) -> bool:
-    return all(a is b for a, b in zip(old, new, strict=True))
 
 
 class Rebinder:
@@ -77,7 +72,7 @@ class Rebinder:
 
     def _of_parts(self, value: Any, old: Any, build: Any) -> Any:
         new = list(map(self._rebound, old))
-        return value if _are_same(old, new) else build(*new)
+        return value if are_same(old, new) else build(*new)
 
     def _with_attributes(self, old: Any, new: Any) -> Any:
         vars(new).update({name: self._rebound(value) for name, value in vars(old).items()})
@@ -107,7 +102,7 @@ class Rebinder:
         closure = tuple(map(self._cell, cells))
         old = function.__defaults__, tuple((function.__kwdefaults__ or {}).items())
         defaults, keywords = map(self._rebound, old)
-        if not rebound and _are_same((*cells, *old), (*closure, defaults, keywords)):
+        if not rebound and are_same((*cells, *old), (*closure, defaults, keywords)):
             return function
         scope = _Globals(scope, rebound) if rebound else scope
         new = FunctionType(code, scope, function.__name__, defaults, closure)
