@@ -23,6 +23,11 @@ def pytest_report_header():
     return f"intel_ext targets: {', '.join(TARGETS)}"
 
 
+def pytest_collectstart():
+    """For the tensors and layers that a file makes as it is imported."""
+    torch.manual_seed(0)
+
+
 def pytest_collection_modifyitems(items):
     """The files that compile come first, so that the others run beside them.
 
@@ -70,6 +75,11 @@ def route():
     """Forces a route until the test ends."""
     yield _C.force_route
     _C.force_route(None)
+
+
+@pytest.fixture
+def our_kernels(route):
+    route("intel_ext")
 
 
 @pytest.fixture(params=TARGETS)

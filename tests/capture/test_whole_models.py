@@ -1,6 +1,5 @@
 """Libraries' models run from their root as one program, and return what they did."""
 
-import sys
 from collections import OrderedDict
 from dataclasses import dataclass
 
@@ -12,7 +11,7 @@ import torch
 import torchvision
 import transformers
 from blocks import block, image, ops_run, reveal
-from counts import counted
+from counts import counted, python_calls
 from reference import assert_same
 from torch import nn
 from transformers.utils import ModelOutput
@@ -35,16 +34,6 @@ def of_transformers(kind, layers=2, head=transformers.AutoModel):
 def text(*lengths):
     mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
     return {"input_ids": torch.randint(3, 99, mask.shape), "attention_mask": mask}
-
-
-def python_calls(function):
-    events = []
-    sys.setprofile(lambda frame, event, _: events.append(event))
-    try:
-        function()
-    finally:
-        sys.setprofile(None)
-    return events.count("call") + events.count("c_call")
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "qwen3"])

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import processes
 import pytest
+from devices import CPUS
 
 from intel_ext.cli import main, run, supervisor
 
-CPUS = sorted(os.sched_getaffinity(0))[:2]
 EACH_CPU = ["--cores-list", ",".join(map(str, CPUS)), "--ninstances", str(len(CPUS))]
 
 # Waits until the test makes a file, and for a minute at most.

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from blocks import randomize, runs_our_kernels
+from devices import CPUS, where
 from processes import python
 from torch import nn
 
@@ -18,7 +19,6 @@ from intel_ext.cpu.runtime import CPUPool, pin
 from intel_ext.optimize import defaults
 
 OLD = "intel_extension_for_pytorch"
-CPUS = sorted(os.sched_getaffinity(0))[:2]
 
 
 @pytest.fixture
@@ -132,10 +132,6 @@ def test_verbose_prints_our_ops(no_grad, model, x, capsys):
     with ipex.verbose(ipex.VERBOSE_ON):
         fast(x)
     assert "intel_ext_verbose,intel_ext::convolution,5x8x9x9 8x8x3x3" in capsys.readouterr().out
-
-
-def where():
-    return sorted(os.sched_getaffinity(0)), torch.get_num_threads()
 
 
 def test_pin_confines_the_thread_and_then_lets_it_go():

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from reference import rms_error
 from torchvision.models import resnet50
 
 from intel_ext.cli import main
@@ -17,9 +18,6 @@ def launch(script, *arguments):
 
 
 def check_modes(file, call):
-    def rms(error):
-        return error.double().square().mean().sqrt()
-
     results, expected = torch.load(file), call()
     with torch.autocast("cpu"):
         autocast = call()
@@ -27,7 +25,7 @@ def check_modes(file, call):
         assert relative_difference(results[torch.float32, mode], expected) < 2e-5
         low = results[torch.bfloat16, mode]
         assert low.dtype == autocast.dtype
-        assert rms(low - expected) <= 1.25 * rms(autocast - expected)
+        assert rms_error(low, expected) <= 1.25 * rms_error(autocast, expected)
 
 
 def test_resnet_inference(no_grad, tmp_path):

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import os
 import threading
 import time
 from collections import UserDict, namedtuple
@@ -10,6 +9,7 @@ from collections import UserDict, namedtuple
 import pytest
 import torch
 from blocks import randomize
+from devices import CPUS, where
 from processes import python
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -17,8 +17,6 @@ from torch.utils.flop_counter import FlopCounterMode
 import intel_ext as ipex
 from intel_ext.cpu.runtime import CPUPool, MultiStreamModule, MultiStreamModuleHint, Task
 from intel_ext.topology import Cpu, Topology
-
-CPUS = sorted(os.sched_getaffinity(0))[:2]
 
 
 @pytest.fixture
@@ -29,10 +27,6 @@ def model():
 @pytest.fixture
 def x():
     return torch.randn(5, 8, 9, 9)
-
-
-def where():
-    return sorted(os.sched_getaffinity(0)), torch.get_num_threads()
 
 
 def two_streams(function, **settings):

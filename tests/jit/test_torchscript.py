@@ -198,7 +198,7 @@ def test_a_fused_plan_copes_with_other_inputs(process_wide):
         assert_same(*(torch.autograd.grad(m(x, x).square().sum(), x) for m in (script, model)))
 
 
-def test_the_process_wide_switch():
+def test_the_process_wide_switch(process_wide):  # which turns it off after a failure too
     model, x = net(), image()
     for enabled in (False, True, False):
         intel_ext.enable_onednn_fusion(enabled)

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import transformers
+from blocks import ops_run
 from hypothesis import given
 from hypothesis import strategies as st
 from language_models import PROMPTS, build, generate
@@ -109,9 +110,7 @@ def test_the_loop_gives_stocks_text_scores_and_random_state(kind, settings):
 
 def ops_of(model):
     settings = {"do_sample": True, "top_p": 0.9, "top_k": 50, "repetition_penalty": 1.2}
-    with torch.profiler.profile() as profile:
-        generate(model, tokens=3, **settings)
-    return {event.name for event in profile.events()}
+    return set(ops_run(generate, model, tokens=3, **settings))
 
 
 def test_sampling_sorts_nothing_and_other_models_keep_stocks_loop():

@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 import transformers
+from blocks import ops_run
 from language_models import PROMPTS, assert_same_text, build, generate
 from processes import python
 from reference import assert_close
@@ -21,9 +22,7 @@ pytestmark = pytest.mark.usefixtures("no_grad")
 
 def ops_of_one_step(model):
     cache = generate(model, PROMPTS[:1], 3).cache
-    with torch.profiler.profile() as profile:
-        model(PROMPTS[:1, :1], cache=cache)
-    return [event.name for event in profile.events()]
+    return ops_run(model, PROMPTS[:1, :1], cache=cache)
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,11 @@
 """A step of decoding is one program, in any architecture, and leaves the cache as stock does."""
 
 import copy
-import gc
-import sys
 
 import pytest
 import torch
 import transformers
+from counts import python_calls
 from language_models import PROMPTS, assert_same_text, build, generate
 from reference import assert_close
 
@@ -40,21 +39,14 @@ def test_greedy_text_with_padding_is_stocks(kind):
     assert fast.config._attn_implementation == model.config._attn_implementation
 
 
-def calls_for_each_token(model, **settings):
-    """Of Python's functions and of native ones, once the longest text has been seen."""
+def calls_for_each_token(model):
+    """Once the longest text has been seen."""
 
     def count(tokens):
-        events = []
-        gc.collect()  # or other tests' finalizers would be counted
-        sys.setprofile(lambda frame, event, argument: events.append(event))
-        try:
-            generate(model, tokens=tokens, **settings)
-        finally:
-            sys.setprofile(None)
-        return events.count("call") + events.count("c_call")
+        return python_calls(lambda: generate(model, tokens=tokens))
 
     for _ in range(2):
-        generate(model, tokens=30, **settings)
+        generate(model, tokens=30)
     return (count(30) - count(20)) / 10
 
 

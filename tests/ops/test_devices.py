@@ -252,7 +252,8 @@ def test_a_gpu_whose_kernels_err_gives_right_answers_and_one_notice(faulty_gpu, 
 
 
 @pytest.mark.filterwarnings("ignore:intel_ext runs stock ops")
-def test_each_gpu_of_a_mixed_machine_takes_its_own_route(old_gpu, no_grad):
+@torch.no_grad()
+def test_each_gpu_of_a_mixed_machine_takes_its_own_route(old_gpu):
     stock, x = net(), image()
     model = intel_ext.optimize(stock)
     for index in (0, 1, 0):

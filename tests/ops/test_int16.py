@@ -91,7 +91,7 @@ def test_any_layer_is_within_a_rounding_of_exact(integers, threads):
 
 
 def assert_within_a_rounding(call, dtype, count, at_end):
-    op = "linear" if call["weight"].dim() == 2 else "convolution"
+    op = op_of(call)
     call = call | {"dtype": dtype, "out_dtype": torch.float32}
     call |= {name: call[name].to(dtype) for name in ("input", "weight") if count > 1}
     call |= {name: fenced(call[name], at_end) for name in ("input",) if count > 2}

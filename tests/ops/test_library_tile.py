@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from kernel_check import check
 from reference import assert_close
 from strategies import convolution_calls, linear_calls, size, tensor
 from test_gradients import check as check_gradients
-from test_kernels import check
 
 from intel_ext import _C
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from blocks import block, image, ops_run
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reference import DTYPES, assert_close
+from reference import DTYPES, assert_close, assert_same_strides
 from strategies import size, tails, tensor
 
 import intel_ext
@@ -76,9 +76,7 @@ def check(call, exact_input, exact_weight, window, tail):
     twin = ops.quantized_layer.default._op_dk(
         torch._C.DispatchKey.CompositeExplicitAutograd, **call
     )
-    assert all(
-        n == 1 or a == b for n, a, b in zip(twin.shape, result.stride(), twin.stride(), strict=True)
-    )
+    assert_same_strides(result, twin)
     for actual in (result, twin):
         if (grid := call.get("out_grid")) is None:
             assert actual.dtype == call["out_dtype"]

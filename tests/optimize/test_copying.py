@@ -301,11 +301,12 @@ def test_a_trainers_data_is_not_searched():
     assert not any(part is rows for part in parts(model))
 
 
-def test_ddp_keeps_its_communication_hook():
+def test_ddp_keeps_its_communication_hook(monkeypatch):
     def doubling(state, bucket):
         (future := torch.futures.Future()).set_result(2 * bucket.buffer())
         return future
 
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.distributed.init_process_group(
         "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
     )

@@ -9,7 +9,7 @@ from blocks import ops_run
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from processes import python
-from reference import DTYPES, assert_close, assert_same, rms_error
+from reference import DTYPES, assert_close, assert_same, assert_same_strides, rms_error
 from strategies import fenced, size, tensor
 from torch import nn
 
@@ -62,9 +62,7 @@ def test_it_matches_stock(target, threads, call, count):
     threads(count)
     mine, theirs, exact = ours(**call), stock(**call), stock(**widened(call))
     assert mine.dtype == theirs.dtype
-    assert all(
-        n == 1 or a == b for n, a, b in zip(mine.shape, mine.stride(), theirs.stride(), strict=True)
-    )
+    assert_same_strides(mine, theirs)
     if mine.dtype == torch.float32:
         assert_close(mine, exact)
     else:

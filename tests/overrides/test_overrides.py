@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from blocks import block, image, ops_run
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reference import DTYPES, assert_close, assert_same
+from reference import DTYPES, assert_close, assert_same, assert_same_strides
 from strategies import fenced, size, tensor
 from torch import nn
 
@@ -29,9 +29,7 @@ def check(function, *args, **kwargs):
     ours, stock = live(function, *args, **kwargs), function(*args, **kwargs)
     exact = function(*(a.double() if torch.is_tensor(a) else a for a in args), **kwargs)
     assert ours.dtype == stock.dtype
-    assert all(
-        n == 1 or a == b for n, a, b in zip(ours.shape, ours.stride(), stock.stride(), strict=True)
-    )
+    assert_same_strides(ours, stock)
     # What we decline is stock's, which rounds more often than we do.
     if not torch.equal(ours, stock):
         assert_close(ours, exact)
@@ -346,7 +344,11 @@ def test_average_pooling_and_sums(target, data, dtype, flags):
     kernel, stride = ([data.draw(size((1, 4))) for _ in range(2)] for _ in range(2))
     padding = [data.draw(size((0, k // 2))) for k in kernel]
     check(F.avg_pool2d, x, kernel, stride, padding, *flags, data.draw(st.sampled_from([None, 3])))
-    check(ops.max_pool2d, x, kernel, stride, padding, 1, flags[0])
+    ours, stock = (
+        pool(x, kernel, stride, padding, 1, flags[0]) for pool in (ops.max_pool2d, torch.max_pool2d)
+    )
+    assert ours.dtype == stock.dtype and torch.equal(ours, stock)
+    assert_same_strides(ours, stock)
     check(torch.sum, x, (2, 3), flags[1])
 
 

@@ -16,13 +16,10 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 import intel_ext
 
+pytestmark = pytest.mark.usefixtures("our_kernels")
+
 KINDS = [nn.LSTM, nn.GRU]
 KERNELS = {"intel_ext::recurrence", "intel_ext::recurrence_gradient"}
-
-
-@pytest.fixture(autouse=True)
-def our_kernels(route):
-    route("intel_ext")
 
 
 class Packs(nn.Module):

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import torch
 from blocks import image, randomize
-from paths import ROOT
+from paths import DATA, ROOT
 from processes import python, run
 from torch import nn
 
@@ -77,7 +77,7 @@ print(report.isa, len(report.fused))
 
 
 def test_a_model_pickled_by_the_first_release_still_opens(no_grad):
-    model, x, expected = torch.load(ROOT / "tests/data/optimized-0.1.0.pt", weights_only=False)
+    model, x, expected = torch.load(DATA / "optimized-0.1.0.pt", weights_only=False)
     report = intel_ext.explain(model, x)
     assert [group.steps for group in report.fused] == [
         ("conv2d", "batch_norm", "relu"),

@@ -24,11 +24,6 @@ import intel_ext
 pytestmark = pytest.mark.usefixtures("no_grad", "our_kernels")
 
 
-@pytest.fixture
-def our_kernels(route):
-    route("intel_ext")
-
-
 def repeats(model, *inputs):
     with counted() as counts:
         model(*inputs)

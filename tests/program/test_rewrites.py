@@ -16,11 +16,6 @@ pytestmark = [
 ]
 
 
-@pytest.fixture
-def our_kernels(route):
-    route("intel_ext")
-
-
 def rms_norm(x, weight, power=2, between=lambda x: x):
     dtype = x.dtype
     x = x.to(torch.float32)

@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from processes import python, run
+from quantizing import quantized, schemes
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -45,20 +46,10 @@ def error(actual, expected):
     return float(torch.dist(actual, expected) / expected.norm())
 
 
-def schemes(model):
-    return {n: m.scheme for n, m in model.named_modules() if isinstance(m, QuantizedModule)}
-
-
-def quantized(model, config, **keywords):
-    return quantize(
-        model, config, [TOKENS] if isinstance(config, Static | SmoothQuant) else None, **keywords
-    )
-
-
 @pytest.mark.parametrize("config", [WeightOnly(4), Dynamic(), SmoothQuant()], ids=str)
 @pytest.mark.parametrize("kind", CHANGES)
 def test_save_pretrained_gives_the_same_model_back(kind, config, tmp_path):
-    small = quantized(model_of(kind), config)
+    small = quantized(model_of(kind), config, TOKENS)
     pickle.loads(pickle.dumps(small)).save_pretrained(tmp_path, max_shard_size="40KB")
     again, report = type(small).from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values())
@@ -173,8 +164,10 @@ def test_lora_gets_the_float_models_gradients_and_is_saved(kind, config, tmp_pat
     model, targets = model_of(kind), ["c_attn"] if kind == "gpt2" else ["q_proj", "v_proj"]
     settings = peft.LoraConfig(target_modules=targets, init_lora_weights=False, lora_alpha=1)
     stock = peft.get_peft_model(copy.deepcopy(model), settings).eval()
-    quantized(stock, config).save_pretrained(tmp_path)
-    ours = peft.PeftModel.from_pretrained(quantized(model, config), tmp_path, is_trainable=True)
+    quantized(stock, config, TOKENS).save_pretrained(tmp_path)
+    ours = peft.PeftModel.from_pretrained(
+        quantized(model, config, TOKENS), tmp_path, is_trainable=True
+    )
     gradients = []
     for adapted in (stock, ours.eval()):
         with torch.enable_grad():
@@ -242,8 +235,9 @@ def test_onnx_gets_the_rounded_weights_in_floats(config, tmp_path):
 
     model = nn.Sequential(nn.Conv1d(4, 20, 4, padding=(2,)), nn.ReLU(), nn.Linear(8, 9)).eval()
     x = torch.randn(3, 4, 7)
-    small = quantize(model, config, [x] if isinstance(config, Static) else None)
+    small = quantized(model, config, x)
     torch.onnx.export(small, (x,), tmp_path / "model.onnx", input_names=["x"], verbose=False)
+    onnxruntime.disable_telemetry_events()
     (result,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": x.numpy()})
     assert torch.dist(torch.from_numpy(result), small(x)) < 0.02 * small(x).norm()
 

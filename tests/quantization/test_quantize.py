@@ -12,6 +12,7 @@ import torch.nn.functional as F
 import torchvision
 from blocks import randomize
 from counts import counted
+from quantizing import error, quantized
 from reference import assert_same
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -43,17 +44,6 @@ def mlp():
     """No group divides its sizes."""
     layers = nn.Linear(70, 101), nn.GELU(), nn.Linear(101, 45), nn.ReLU(), nn.Linear(45, 19, False)
     return nn.Sequential(*layers).eval()
-
-
-def quantized(model, config, x, **keywords):
-    return quantize(
-        model, config, [x] if isinstance(config, Static | SmoothQuant) else None, **keywords
-    )
-
-
-def error(actual, exact):
-    assert (actual.shape, actual.dtype) == (exact.shape, exact.dtype)
-    return float(torch.dist(actual.float(), exact.float()) / exact.float().norm())
 
 
 def op_calls(model, x):

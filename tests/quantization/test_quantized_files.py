@@ -15,6 +15,7 @@ import pytest
 import torch
 import transformers
 from paths import DATA
+from quantizing import quantized
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -46,10 +47,6 @@ class Net(nn.Module):
 TOKENS = torch.arange(60).view(4, 15) % 30
 
 
-def calibration(config):
-    return [TOKENS] if isinstance(config, Static | SmoothQuant) else None
-
-
 def skeleton(**sizes):
     with torch.device("meta"):
         return Net(**sizes)
@@ -63,7 +60,7 @@ def path(tmp_path):
 
 @pytest.mark.parametrize("config", [Dynamic(), Static(), SmoothQuant(), WeightOnly(4)], ids=str)
 def test_a_file_loads_without_the_float_weights(config, tmp_path):
-    small = quantize(Net(), config, calibration(config))
+    small = quantized(Net(), config, TOKENS)
     save(small, tmp_path / "net.safetensors")
     for model in (skeleton(), Net(), quantize(Net(), Dynamic(skip=["*i*", "head"]))):
         loaded = load(model, tmp_path / "net.safetensors")
@@ -304,7 +301,7 @@ def torch_qconfig(observer):
 )
 def test_prepare_and_convert_do_what_quantize_does(theirs, ours, inplace):
     model = Net().eval()
-    expected, exact = quantize(model, ours, calibration(ours))(TOKENS), model(TOKENS)
+    expected, exact = quantized(model, ours, TOKENS)(TOKENS), model(TOKENS)
     prepared = quantization.prepare(model, theirs, example_inputs=TOKENS, inplace=inplace)
     assert torch.equal(prepared(TOKENS), exact)
     converted = quantization.convert(prepared, inplace=inplace)
@@ -538,8 +535,7 @@ def layer(inputs=128, outputs=16):
 )
 def test_a_state_dict_of_other_settings_is_refused(source, target, message, tmp_path):
     source, target = (
-        quantize(model, config, calibration(config) and [torch.randn(4, 128)])
-        for model, config in (source, target)
+        quantized(model, config, torch.randn(4, 128)) for model, config in (source, target)
     )
     before = copy.deepcopy(target.state_dict())
     save_file(source.state_dict(), tmp_path / "file")

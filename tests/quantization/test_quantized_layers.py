@@ -6,20 +6,13 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
+from quantizing import error, quantized
 from torch import nn
 
 import intel_ext
 from intel_ext import quantize
 from intel_ext.nn.quantized import QuantizedLayer
 from intel_ext.quantization import Dynamic, SmoothQuant, Static, WeightOnly, load, save
-
-
-def error(actual, exact):
-    return float((torch.dist(actual, exact) / exact.norm()).detach())
-
-
-def quantized(model, config, x):
-    return quantize(model, config, [x] if isinstance(config, Static | SmoothQuant) else None)
 
 
 class Scaled(nn.Linear):

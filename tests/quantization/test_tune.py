@@ -2,12 +2,12 @@
 
 import pytest
 import torch
+from quantizing import schemes
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import intel_ext
 from intel_ext.inspection.difference import relative_rms
-from intel_ext.nn.quantized import QuantizedModule
 from intel_ext.quantization import Static, autotune, convert, prepare, search
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -32,18 +32,14 @@ def batches(count=4):
     return [torch.randn(16, 256).index_fill(1, torch.arange(0, 256, 16), 0) for _ in range(count)]
 
 
-def quantized(model):
-    return {n: m.scheme for n, m in model.named_modules() if isinstance(m, QuantizedModule)}
-
-
 @pytest.mark.parametrize(("budget", "scheme"), [(0.02, "int8"), (0.5, "int4")])
 def test_it_returns_the_fastest_within_the_budget_and_the_line_that_rebuilds_it(
     capsys, budget, scheme
 ):
     model, inputs, (unseen,) = mlp(), batches(), batches(1)
     tuned = intel_ext.tune(model, inputs, budget)
-    assert not quantized(model) and len(quantized(tuned)) == 5
-    assert all(scheme in own for own in quantized(tuned).values())
+    assert not schemes(model) and len(schemes(tuned)) == 5
+    assert all(scheme in own for own in schemes(tuned).values())
     assert 0 < relative_rms(tuned(unseen), model(unseen)) <= budget
     output = capsys.readouterr()
     assert "trying Dynamic" in output.err and output.out.count("chosen") == 1
@@ -55,7 +51,7 @@ def test_it_returns_the_fastest_within_the_budget_and_the_line_that_rebuilds_it(
 def test_it_leaves_the_most_sensitive_layer_in_floats():
     model, (unseen,) = mlp(fragile=True), batches(1)
     tuned = intel_ext.tune(model, batches(), 0.02)
-    assert [*quantized(tuned)] == ["2", "4", "6", "8"]
+    assert [*schemes(tuned)] == ["2", "4", "6", "8"]
     assert relative_rms(tuned(unseen), model(unseen)) <= 0.02
 
 
@@ -68,10 +64,10 @@ def test_if_nothing_qualifies_it_returns_the_float_model_and_says_so(capsys):
 
 def test_a_metric_takes_the_errors_place():
     def metric(model):
-        return 1 - 0.5 * ("int4 weight" in quantized(model).values())
+        return 1 - 0.5 * ("int4 weight" in schemes(model).values())
 
-    schemes = quantized(intel_ext.tune(mlp(fragile=True), batches(), metric=metric)).values()
-    assert len(schemes) == 5 and all("int8" in scheme for scheme in schemes)
+    found = schemes(intel_ext.tune(mlp(fragile=True), batches(), metric=metric)).values()
+    assert len(found) == 5 and all("int8" in scheme for scheme in found)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +96,7 @@ def test_autotune_gives_a_prepared_model_that_keeps_the_criterion(way):
         accuracy_criterion={"absolute": 0.04},
     )
     small = convert(tuned)
-    assert quantized(small) and "0" not in quantized(small)
+    assert schemes(small) and "0" not in schemes(small)
     assert relative_rms(small(x), model(x)) <= 0.04
 
 
@@ -120,7 +116,7 @@ class Awkward(nn.Module):
 
 def test_a_mask_noise_state_and_switches_do_not_mislead_it(capsys):
     tuned = intel_ext.tune(intel_ext.optimize(Awkward(), weights_prepack=False), batches(), 0.01)
-    assert {*quantized(tuned).values()} and all("int8" in s for s in quantized(tuned).values())
+    assert {*schemes(tuned).values()} and all("int8" in s for s in schemes(tuned).values())
     assert tuned.calls == 0 and "weights_prepack=False" in capsys.readouterr().out
     assert search.switches_of(tuned) == {"weights_prepack": False}
     with pytest.raises(ValueError, match="quantized already"):
@@ -130,7 +126,7 @@ def test_a_mask_noise_state_and_switches_do_not_mislead_it(capsys):
 def test_a_config_that_refuses_the_inputs_is_left_out(capsys):
     inputs = batches(3)
     inputs[1][0, 1] = torch.nan
-    assert quantized(intel_ext.tune(mlp(), inputs, 0.05))
+    assert schemes(intel_ext.tune(mlp(), inputs, 0.05))
     assert "Static" not in capsys.readouterr().out
 
 
@@ -139,4 +135,4 @@ def test_autotune_takes_a_decorated_forward_and_a_list_of_alphas():
         model(batches(1)[0], noise=0)
 
     settings = {"smoothquant_args": {"alpha": [0.4, 0.6]}, "accuracy_criterion": {"relative": 0.2}}
-    assert quantized(convert(autotune(Awkward(), calib_func=calibrate, **settings)))
+    assert schemes(convert(autotune(Awkward(), calib_func=calibrate, **settings)))

@@ -17,11 +17,6 @@ from intel_ext import _C
 pytestmark = pytest.mark.usefixtures("no_grad", "our_kernels")
 
 
-@pytest.fixture
-def our_kernels(route):
-    route("intel_ext")
-
-
 def bytes_added(model, x):
     model(x)
     return intel_ext.explain(model).bytes_added

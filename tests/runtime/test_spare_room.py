@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from blocks import block, image
+from quantizing import quantized
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
@@ -67,7 +68,7 @@ def test_results_and_gradients(forward, learns):
 @pytest.mark.parametrize("config", [Dynamic(), Static(), WeightOnly(4)])
 def test_quantized_results(no_grad, config):
     model, x = block(lambda s, x: (s.a(x), s.fc(x)), fc=nn.Linear(33, 19)), image(3, 8, 37, 33)
-    model = intel_ext.quantize(model, config, [x] if isinstance(config, Static) else None)
+    model = quantized(model, config, x)
     leave_secrets()
     assert_no_secret(model(x))
 

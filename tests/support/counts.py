@@ -1,5 +1,7 @@
-"""What programs have done."""
+"""What programs have done, and what Python was left to do."""
 
+import gc
+import sys
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -20,6 +22,18 @@ def counted():
     counts.calls, counts.failed, counts.bound, counts.repeated, counts.dispatched = (
         now - then for now, then in zip(_C.program_counts(), before, strict=True)
     )
+
+
+def python_calls(function):
+    """How many of Python's functions and of native ones it calls."""
+    events = []
+    gc.collect()  # or other tests' finalizers would be counted
+    sys.setprofile(lambda frame, event, argument: events.append(event))
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return events.count("call") + events.count("c_call")
 
 
 def in_python(model, *inputs):

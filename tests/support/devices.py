@@ -1,5 +1,7 @@
 """The devices that tests run on. A simulated one takes that device's routes with CPU tensors."""
 
+import os
+
 import pytest
 import torch
 
@@ -7,6 +9,8 @@ from intel_ext import _C
 
 # The CPU's instruction sets.
 TARGETS = [name for name, supported in _C.targets().items() if supported]
+# Two of those that this process may use, or its only one.
+CPUS = sorted(os.sched_getaffinity(0))[:2]
 REAL = ["cuda", "xpu"]
 # "mps" has no kernels and no fused ops, and so stands for the twin route.
 SIMULATED = ["simulated cuda", "simulated xpu", "simulated mps"]
@@ -14,6 +18,11 @@ SIMULATED = ["simulated cuda", "simulated xpu", "simulated mps"]
 OLD_GPU = "simulated cuda:1"
 # Its third runs them, and leaves out a thread of each.
 FAULTY_GPU = "simulated cuda:2"
+
+
+def where():
+    """The calling thread's CPUs, and its number of threads."""
+    return sorted(os.sched_getaffinity(0)), torch.get_num_threads()
 
 
 def use(name):

@@ -2,7 +2,7 @@
 
 import reference
 import torch
-from reference import assert_close
+from reference import assert_close, assert_same_strides
 
 ops = torch.ops.intel_ext
 
@@ -20,6 +20,4 @@ def check(op, call):
     }
     twin = getattr(ops, op)(**on_meta)
     assert (result.shape, result.dtype) == (twin.shape, twin.dtype)
-    assert all(
-        n == 1 or a == b for n, a, b in zip(twin.shape, result.stride(), twin.stride(), strict=True)
-    )
+    assert_same_strides(result, twin)

@@ -105,6 +105,12 @@ def assert_close(actual, exact):
     assert (error <= allowed).all(), f"error {error.max():.3g}, largest {exact.abs().max():.3g}"
 
 
+def assert_same_strides(actual, expected):
+    """Along the axes that have more than one element."""
+    axes = zip(expected.shape, actual.stride(), expected.stride(), strict=True)
+    assert all(n == 1 or a == b for n, a, b in axes), (actual.stride(), expected.stride())
+
+
 def assert_same(actual, stock):
     """The same answer, dtype and layout as a stock model gave."""
     if not torch.is_tensor(stock):
@@ -120,10 +126,8 @@ def assert_same(actual, stock):
         return
     assert actual.dtype == stock.dtype
     assert_close(actual, stock)
-    strides = [
-        [s for s, n in zip(t.stride(), t.shape, strict=True) if n > 1] for t in (actual, stock)
-    ]
-    assert strides[0] == strides[1] or stock.numel() == 0
+    if stock.numel():
+        assert_same_strides(actual, stock)
 
 
 def rms_error(actual, exact):
