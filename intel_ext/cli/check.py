@@ -117,12 +117,8 @@ def _planned() -> Iterator[tuple[Row, Case, bool]]:
             for dtype in _ALLOWED if has_dtypes else [torch.float32]:
                 for trains in (False, True)[: 1 + case.trains]:
                     for route in _routes(case, dtype) if device == "cpu" else ["usual"]:
-                        label = name + ", gradients" * trains
-                        yield (
-                            Row(label, device, str(dtype).removeprefix("torch."), route),
-                            case,
-                            trains,
-                        )
+                        label, kind = name + ", gradients" * trains, str(dtype)
+                        yield Row(label, device, kind.removeprefix("torch."), route), case, trains
 
 
 def _scaling() -> dict[str, dict[int, float]]:

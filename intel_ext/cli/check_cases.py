@@ -103,14 +103,8 @@ def _mobile() -> nn.Module:
 
 def _pooled() -> nn.Module:
     return nn.Sequential(
-        *(
-            nn.Conv2d(32, 64, 3),
-            nn.ReLU(),
-            nn.MaxPool2d(3, 2),
-            nn.Conv2d(64, 64, 1),
-            nn.Hardswish(),
-        ),
-        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 40)),
+        *(nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(3, 2), nn.Conv2d(64, 64, 1)),
+        *(nn.Hardswish(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 40)),
     )
 
 

@@ -70,12 +70,8 @@ def _shares(cpus: list[Cpu], request: Request, budget: int) -> list[list[Cpu]]:
             size -= 1
 
     cuts: Any = [_cut(node, size) for node in nodes]
-    local = [
-        s
-        for some in (itertools.zip_longest(*cuts) if request.scatters else cuts)
-        for s in some
-        if s
-    ]
+    in_order = itertools.zip_longest(*cuts) if request.scatters else cuts
+    local = [share for some in in_order for share in some if share]
     shares = local if request.within_nodes or request.latency_mode else _cut(cpus, size)
     count = count or max(1, min(len(shares), budget // size))
     if len(shares) < count:

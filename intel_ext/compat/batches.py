@@ -130,7 +130,8 @@ class Joining:
     def join(self, parts: Sequence[Any], hint: Any, place: Place = ()) -> Any:
         first = parts[0]
         _check_fit(first, hint)
-        if hint is None or (hint is UNSAID and _is_array(first) and _are_one(parts)):
+        are_one = all(part is first for part in parts)
+        if hint is None or (hint is UNSAID and _is_array(first) and are_one):
             return first
         if any(type(part) is not type(first) for part in parts):
             raise _refusal(place, "is not of one type in all streams")
@@ -161,10 +162,6 @@ class Joining:
             return library.concatenate(parts, 0 if hint is UNSAID else hint)
         except (RuntimeError, ValueError, IndexError) as error:
             raise _refusal(place, f"has shapes {shapes}, which cannot be joined") from error
-
-
-def _are_one(parts: Sequence[Any]) -> bool:
-    return all(part is parts[0] for part in parts)
 
 
 def _refusal(place: Place, fault: str) -> ValueError:

@@ -232,11 +232,8 @@ def indirect_access_kv_cache_attention(
     attended = F.scaled_dot_product_attention(
         query.transpose(1, 2), key, value, mask, scale=1 / float(scale_attn), enable_gqa=True
     )
-    return (
-        attended,
-        None,
-        (torch.empty(1, total, total, 1, dtype=torch.long, device="meta"), *stores),
-    )
+    length = torch.empty(1, total, total, 1, dtype=torch.long, device="meta")
+    return attended, None, (length, *stores)
 
 
 class IndirectAccessKVCacheAttention(nn.Module):

@@ -17,12 +17,8 @@ from ..quantization.conversion import quantize
 
 _IPEXS_ORDER = (
     *("optimizer", "dtype", "inplace", "device", "quantization_config", "qconfig_summary_file"),
-    *(
-        "low_precision_checkpoint",
-        "sample_inputs",
-        "deployment_mode",
-        "cache_weight_for_large_batch",
-    ),
+    *("low_precision_checkpoint", "sample_inputs", "deployment_mode"),
+    "cache_weight_for_large_batch",
 )
 
 

@@ -28,9 +28,8 @@ def rotary_embedding(
     """Turns both in place. They are [..., token, head, feature], and the tables [token, angle]."""
     tables = [t.reshape(-1, t.shape[-1])[:, : rotary_dim // 2] for t in (sin, cos)]
     if position_ids is None:
-        tokens = (
-            query.shape[:-2] if len(tables[0]) == query.shape[:-2].numel() else query.shape[-3:-2]
-        )
+        has_row_for_each = len(tables[0]) == query.shape[:-2].numel()
+        tokens = query.shape[:-2] if has_row_for_each else query.shape[-3:-2]
         position_ids = torch.arange(tokens.numel(), device=query.device).view(tokens)
     sin, cos = (t[position_ids].unsqueeze(-2) for t in tables)
     for x in (query, key):

@@ -36,8 +36,7 @@ class InputRounding:
 
 
 def _grid(low: float, high: float) -> Tensor:
-    """The finest that covers the range and has zero on it."""
-    low, high = min(low, 0), max(high, 0)
+    """The finest that has zero on it and covers the range, which must include zero."""
     scale = max((high - low) / 255, 1e-30)
     return torch.tensor([scale, round(-low / scale)], dtype=torch.float32, device="cpu")
 
@@ -70,7 +69,7 @@ class Sample:
         rows = self.spread if window else torch.cat([self.spread, self.largest])
         step = grid[0] if smoothing is None else grid[0] / smoothing
         missed = ((rows / step + grid[1]).round().clamp(0, 255) - grid[1]) * step - rows
-        groups, weight = window[3] if window else 1, candidate.weight.detach().float().cpu()
+        groups, weight = candidate.groups, candidate.weight.detach().float().cpu()
         matrices = weight.movedim(1, -1).reshape(groups, -1, weight.shape[1])
         sizes, errors = (
             (x.view(len(x), groups, -1).transpose(0, 1) @ matrices.mT).norm(dim=(0, 2))
@@ -191,7 +190,7 @@ def needs_calibration(config: Config) -> bool:
 
 
 def calibrated(candidates: list[Candidate], config: Config) -> list[Candidate]:
-    """Each expert sees too few rows for that."""
+    """Those whose inputs are watched. A stack is not: each expert sees too few rows."""
     return [c for c in candidates if needs_calibration(config) and not c.is_stack]
 
 

@@ -54,10 +54,15 @@ class Candidate:
         return self.stored if self.is_stack else self.module
 
     @property
-    def channels(self) -> int:
-        """Of its input."""
+    def groups(self) -> int:
+        """A convolution's, or a stack's experts."""
         window = window_of(self.module)
-        return self.weight.shape[1] * int(window[3] if window else 1)
+        return window[3] if window else len(self.weight) if self.is_stack else 1
+
+    @property
+    def channels(self) -> int:
+        """Of a layer's input."""
+        return self.weight.shape[1] * self.groups
 
     @property
     def is_embedding(self) -> bool:
@@ -198,11 +203,13 @@ def candidate_of(name: str, module: Any, config: Config) -> Candidate | None:
         return None
     if has_extra_state(module):  # which a quantized layer would lose
         return None
-    if keeps_forward(module) or not _is_closed(module):
+    is_static = not isinstance(config, Dynamic | WeightOnly)
+    if keeps_forward(module):
         # Calibration sees the module's input, which need not be the product's.
-        is_static = not isinstance(config, Dynamic | WeightOnly)
-        if is_static or not keeps_forward(module) or _OUR_NAMES & set(dir(module)):
+        if is_static or _OUR_NAMES & set(dir(module)):
             return None
+    elif not _is_closed(module):
+        return None
     forward = type(module).forward
     if isinstance(module, nn.Embedding):
         has_more = module.state_dict().keys() != {"weight"}
@@ -217,7 +224,7 @@ def candidate_of(name: str, module: Any, config: Config) -> Candidate | None:
         stock = nn.Conv1d if isinstance(module, nn.Conv1d) else nn.Conv2d
         plain = forward is stock.forward and type(module)._conv_forward is stock._conv_forward
         wide = module.groups == 1 or weight.shape[1] >= _FEWEST_GROUP_INPUTS
-        wanted = not isinstance(config, Dynamic | WeightOnly) and module.padding_mode == "zeros"
+        wanted = is_static and module.padding_mode == "zeros"
         return Candidate(name, module) if plain and wide and wanted else None
     if weight.dim() != 2:
         return None

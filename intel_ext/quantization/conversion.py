@@ -131,13 +131,11 @@ def _layer(
     is_table: bool,
     shared: dict[Any, RoundedWeight],
 ) -> QuantizedModule:
-    module, weight = candidate.module, candidate.weight
+    module, weight, groups = candidate.module, candidate.weight, candidate.groups
     if not torch.stack(weight.aminmax()).isfinite().all():
         raise ValueError(f"quantize: the weight of layer {candidate.name!r} is not finite")
     static = None if input is None or input.loses_much else input
     bits, group_size, rounding = _form(candidate, config, static is not None, is_table)
-    window = window_of(module)
-    groups = window[3] if window else len(weight) if candidate.is_stack else 1
     smoothing = (
         None if not static or static.smoothing is None else static.smoothing.to(weight.device)
     )
@@ -160,7 +158,7 @@ def _layer(
     cls: type[QuantizedModule] = QuantizedEmbedding if candidate.is_embedding else QuantizedLayer
     cls = QuantizedStack if candidate.is_stack else cls
     settings = tuple(weight.shape), group_size, rounding, weight.dtype, rounded.error
-    layer = cls(tensors, *settings, window, candidate.transposed)
+    layer = cls(tensors, *settings, window_of(module), candidate.transposed)
     layer.factor = candidate.factor
     if input:
         # Rounding shifts each output's mean, which the bias takes back.

@@ -10,13 +10,7 @@ from torch import nn
 
 from ..optimize import check_model
 from ..optimize.copying import copy_model
-from .calibration import (
-    InputRounding,
-    Observer,
-    Samples,
-    calibrated,
-    chosen_roundings,
-)
+from .calibration import InputRounding, Observer, Samples, calibrated, chosen_roundings
 from .candidates import find_candidates
 from .configs import Config, Dynamic, SmoothQuant, Static, WeightOnly
 from .conversion import check_arguments, convert_layers

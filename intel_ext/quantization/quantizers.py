@@ -233,15 +233,11 @@ class Quantizer(_Base):
 
     def prepare(self, model: Any) -> None:
         prefix, dtypes = f"{model.base_model_prefix}.", self.stored_dtypes()
-
-        def spellings(key: str) -> tuple[str, ...]:
-            return key, prefix + key, key.removeprefix(prefix)
-
         self.has_parcels = "U8" in dtypes.values()
         self.shapes = {key: p.shape for key, p in model.named_parameters(remove_duplicate=False)}
-        for target in list(model.all_tied_weights_keys) if self.has_parcels else ():
-            if not dtypes.keys().isdisjoint(spellings(target)):
-                del model.all_tied_weights_keys[target]
+        for key in list(model.all_tied_weights_keys) if self.has_parcels else ():
+            if dtypes.keys() & {key, prefix + key, key.removeprefix(prefix)}:
+                del model.all_tied_weights_keys[key]
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         """Transformers then leaves the shape to us."""

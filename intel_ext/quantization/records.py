@@ -35,7 +35,7 @@ def check_unsummed(layer: QuantizedModule) -> None:
         quads = layer.group_size // (4 if layer.weight_zero is None else 8)
         used = torch.stack([group.any(1) for group in used.split(quads, 1)], 1)
     else:
-        groups = layer.window[3] if layer.window else 1
+        groups = layer._groups
         used = used.any(1).view(groups, -1)[:, : layer.weight_shape[0] // groups].flatten()
     expected = layer.weight_scale > 2 * LEAST_SCALE
     if layer.weight_zero is not None:  # without positive weights, all may be at the lowest level
@@ -73,8 +73,7 @@ def layer_of(record: Any, own: dict[str, Tensor | None]) -> QuantizedModule:
     hollow._dequantized()
     if isinstance(hollow, QuantizedLayer):
         spans = [k * d for k, d in zip(shape[2:], window[2], strict=True)] if window else []
-        channels = shape[1] * (window[3] if window else 1)
-        hollow(torch.empty(1, channels, *spans, dtype=dtype, device="meta"))
+        hollow(torch.empty(1, shape[1] * hollow._groups, *spans, dtype=dtype, device="meta"))
     return layer
 
 

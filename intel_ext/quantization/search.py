@@ -50,13 +50,6 @@ class Recipe:
     dtype: torch.dtype | None = None
     config: Config | None = None
 
-    def make(self, model: nn.Module, calibration: list[Any]) -> nn.Module:
-        model = cast(nn.Module, optimize(model, self.dtype, **switches_of(model))).eval()
-        if self.config is None:
-            return model
-        batches = calibration if needs_calibration(self.config) else None
-        return quantize(model, self.config, batches, inplace=True)
-
 
 @dataclass(frozen=True)
 class Trial:
@@ -121,7 +114,7 @@ class Search:
         # The others show whether the ranges hold beyond these.
         self.calibration = batches[::2]
         progress("trying the float model")
-        self._float = Recipe().make(model, [])
+        self._float = self.make(Recipe())
         self._expected = [self._first_call(index) for index in range(len(batches))]
         if not metric and relative_rms(self._expected, self._expected) is None:
             raise ValueError(f"{caller}: the model returns no floats to compare: pass a metric")
@@ -149,9 +142,13 @@ class Search:
         return max(relative_rms(_answer(model, batch), wanted) or 0 for batch, wanted in pairs)
 
     def make(self, recipe: Recipe) -> nn.Module:
+        model = cast(nn.Module, optimize(self._model, recipe.dtype, **switches_of(self._model)))
+        if recipe.config is None:
+            return model.eval()
+        batches = self.calibration if needs_calibration(recipe.config) else None
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "quantize: ")
-            return recipe.make(self._model, self.calibration)
+            return quantize(model.eval(), recipe.config, batches, inplace=True)
 
     def attempt(self, recipe: Recipe, must_gain: bool = True) -> tuple[Trial, nn.Module] | None:
         """None if the recipe does not apply to this model."""
@@ -184,12 +181,11 @@ class Search:
         progress(f"probing the layers of {name_of(whole.recipe)}")
         groups = sorted(self._probe(model), key=lambda g: g.squared_error / max(g.products, 1))
         products = sum(group.products for group in groups)
-        last = whole
+        last, skip = whole, list(whole.recipe.config.skip)
         for _ in range(_TRIES_AT_MIXING):
             # Errors add as squares. Nothing is known of how a metric follows them.
             room = (self._budget**2 - floats.error**2) / (last.error**2 - floats.error**2 or 1)
             allowed = sum(g.squared_error for g in groups) * (0.3 if self._metric else 0.9 * room)
-            skip = list(last.recipe.config.skip) if last.recipe.config else []
             while groups and sum(group.squared_error for group in groups) >= allowed:
                 skip += map(glob.escape, groups.pop().names)
             share = sum(group.products for group in groups) / max(products, 1)

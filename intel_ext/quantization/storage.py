@@ -146,10 +146,9 @@ def _for_another_model(path: Path, reason: str) -> ValueError:
 
 
 def _check_same_names(path: Path, wanted: dict[str, Any], stored: dict[str, Any]) -> None:
-    for name in sorted(wanted.keys() ^ stored.keys()):
-        raise _for_another_model(
-            path, f"only {'this one' if name in wanted else 'it'} has {name!r}"
-        )
+    if unmatched := wanted.keys() ^ stored.keys():
+        holder = "this one" if min(unmatched) in wanted else "it"
+        raise _for_another_model(path, f"only {holder} has {min(unmatched)!r}")
 
 
 def load(model: Model, path: str | os.PathLike[str]) -> Model:
