@@ -38,7 +38,7 @@ struct Attention {
   // If given, a dropout of the weights: their bits as in `Dropout`, by [batch, head, query, key].
   const uint8_t* kept = nullptr;
   float kept_factor = 1;
-  // Integers, where they lose nothing, are about as exact as bf16. No backward pass can follow.
+  // Integers serve where they lose less than a rounding to bf16. No backward pass can follow.
   Method method = Method::direct;
 };
 

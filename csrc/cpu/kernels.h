@@ -83,12 +83,12 @@ struct Filter {
   int64_t outputs;  // channels in each group
   int64_t taps;     // kernel positions
   Dtype compute;
-  // The depthwise kernel cannot take it: it has a depth or a placement, or its stride or dilation
-  // along the width is above kFarApart.
+  // The depthwise and narrow kernels cannot take it: it has a depth or a placement, it is a phase
+  // that reads no input, or its stride or dilation along the width is above kFarApart.
   bool far_apart = false;
 };
 
-// The depthwise kernel copies every column between its taps, which is too many beyond this.
+// The narrow kernel copies every column between its taps, which is too many beyond this.
 inline constexpr int64_t kFarApart = 512;
 
 // How a layer's sums are made.
@@ -100,7 +100,7 @@ enum class Method : uint8_t {
   none,            // they were not: the kernel has given up
 };
 
-// What `Kernels::choose` may assume.
+// What `Kernels::choose_for_linear` and its like may assume.
 enum class Scaling : uint8_t {
   each_call,  // the weights are scaled for this call alone
   kept,
@@ -179,7 +179,7 @@ struct Product {
   // If given, it stands for `right`: a row for each of its output pixels, through the whole batch,
   // which holds that pixel's window as [tap][channel]. It has one group and no gaps in its input.
   const Convolution* windows = nullptr;
-  Method method = Method::direct;  // integers serve wherever they lose nothing
+  Method method = Method::direct;  // integers serve where they lose less than a rounding to bf16
 };
 
 // A tensor of [batch, head, token, feature].

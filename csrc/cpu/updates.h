@@ -13,8 +13,9 @@ namespace intel_ext::cpu {
 //
 // Without a `second`, that of Lars:
 //
-//   first = beta1 first + rate trust |weight| / (|gradient| + decay |weight| + epsilon) (gradient +
-//   decay weight) weight -= first
+//   ratio = trust |weight| / (|gradient| + decay |weight| + epsilon)
+//   first = beta1 first + rate ratio (gradient + decay weight)
+//   weight -= first
 //
 // Where either norm is zero, the whole ratio is taken for 1.
 struct LayerwiseUpdate {

@@ -1,8 +1,6 @@
-// The kernels that walk a whole layer.
+// The kernels that walk a whole layer, among which methods.cpp chooses.
 #pragma once
 
-#include "cpu/attention.h"
-#include "cpu/normalization.h"
 #include "cpu/stage.h"
 
 namespace intel_ext::cpu::INTEL_EXT_TARGET {
@@ -16,11 +14,5 @@ bool depthwise_convolution(const Convolution&, const Epilogue&, const Threads&);
 bool winograd_convolution(const Convolution&, Method, const Epilogue&, const Threads&);
 void few_row_linear(const Stage&, const Threads&);
 void few_output_linear(const Linear&, const Epilogue&, const Threads&);
-void product(const Product&, const Epilogue&, const Threads&);
-bool attention(const Attention&, const Threads&);
-void max_pool(const Pooling&, const Threads&);
-void mean_pool(const Pooling&, const Threads&);
-void gate(const Pooling&, const Threads&);
-void layer_norm(const LayerNorm&, const Addends&, const Threads&);
 
 }  // namespace intel_ext::cpu::INTEL_EXT_TARGET

@@ -1,6 +1,7 @@
 // The cost model: which method makes a layer's sums, by its shape and this CPU. Costs are in FMAs.
 // They are reckoned for one thread, so that the choice does not depend on how many there are.
 
+#include "cpu/attention.h"
 #include "cpu/kernels/conv/winograd_plan.h"
 #include "cpu/kernels/drivers.h"
 

@@ -2,7 +2,7 @@
 
 #include "cpu/table.h"
 
-#include "cpu/kernels/drivers.h"
+#include "cpu/attention.h"
 #include "cpu/kernels/isa/copy.h"
 #include "cpu/kernels/matmul/epilogue.h"
 #include "cpu/kernels/matmul/scaled_weights.h"
@@ -13,6 +13,12 @@ namespace intel_ext::cpu::INTEL_EXT_TARGET {
 Method convolution(const Convolution&, const Epilogue&, const Threads&);
 Method linear(const Linear&, const Epilogue&, const Threads&);
 void linear_stage(const Stage&, const Threads&);
+void product(const Product&, const Epilogue&, const Threads&);
+bool attention(const Attention&, const Threads&);
+void max_pool(const Pooling&, const Threads&);
+void mean_pool(const Pooling&, const Threads&);
+void gate(const Pooling&, const Threads&);
+void layer_norm(const LayerNorm&, const Addends&, const Threads&);
 Method choose_for_convolution(const Convolution&, Scaling);
 double winograd_gain(const Convolution&);
 Method choose_for_linear(const Linear&, Scaling);

@@ -7,7 +7,6 @@
 #include "cpu/kernels/attention/dropout.h"
 #include "cpu/kernels/attention/scaled_attention.h"
 #include "cpu/kernels/attention/scores.h"
-#include "cpu/kernels/drivers.h"
 #include "cpu/kernels/isa/activations.h"
 #include "cpu/kernels/isa/copy.h"
 #include "cpu/kernels/matmul/operands.h"
@@ -15,7 +14,7 @@
 namespace intel_ext::cpu::INTEL_EXT_TARGET {
 namespace {
 
-// A block of scores fills under half of L1. A multiple of both tile heights, and of a pair.
+// A block of scores fills under half of L1. A multiple of every tile's height, and of a pair.
 constexpr int64_t kBlockKeys = kLanes == 16 ? 96 : 192;
 
 class Worker {

@@ -4,7 +4,7 @@
 // heads of a group, and the beams where the keys are one tensor expanded. It takes only a chunk of
 // the keys, which lets a long context use every core. Whoever ends a row's last chunk joins them.
 
-#include "cpu/kernels/drivers.h"
+#include "cpu/attention.h"
 #include "cpu/kernels/isa/activations.h"
 #include "cpu/kernels/isa/elements.h"
 #include "cpu/kernels/rows/row_sum.h"

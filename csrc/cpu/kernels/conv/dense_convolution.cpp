@@ -38,12 +38,9 @@ int64_t pixels_in(const Block& b) { return b.images.count * b.rows.count * b.col
 
 // A pointwise convolution over evenly spaced pixels is one long row, which cuts into whole tiles.
 Convolution flatten(Convolution c) {
-  const auto pointwise = [](const Axis& a) {
-    return a.kernel == 1 && a.stride == 1 && a.padding == 0 && a.input == a.output;
-  };
   const int64_t row = c.width.input * c.width.input_stride;
   const int64_t slice = c.height.input * row;
-  if (pointwise(c.depth) && pointwise(c.height) && pointwise(c.width) &&
+  if (is_pointwise(c.depth) && is_pointwise(c.height) && is_pointwise(c.width) &&
       (c.height.input == 1 || c.height.input_stride == row) &&
       (c.depth.input == 1 || c.depth.input_stride == slice) &&
       (c.batch == c.depth.input || c.batch_stride == c.depth.input * slice)) {

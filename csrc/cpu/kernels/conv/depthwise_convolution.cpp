@@ -1,5 +1,5 @@
-// The usual depthwise convolutions, read where they lie: 2, 3, 5 or 7 taps wide, with a stride of
-// 1 or 2.
+// The usual depthwise convolutions, read where they lie: 2, 3, 5 or 7 taps wide with a stride of
+// 1, and 3 or 5 with one of 2.
 //
 // A run of outputs in one row is computed for all channels in turn. Its inputs are found through a
 // table of pixels, in which the padding is a pixel of zeros, so the inner loop has no edge cases.
@@ -96,18 +96,6 @@ Span inside(const Axis& a, int64_t first, int64_t count) {
   return {begin, clamp(ceil_div(max(0, a.input - first), a.dilation), begin, count) - begin};
 }
 
-// The epilogue whose row i is `pixel` + i * `step`.
-Epilogue spaced(Epilogue e, int64_t pixel, int64_t step) {
-  const auto space = [&](auto& rows) {
-    if (rows.data) rows.data = element(rows, pixel, 0);
-    rows.stride *= step;
-  };
-  space(e.before);
-  space(e.after);
-  space(e.out);
-  return e;
-}
-
 Epilogue from_channel(Epilogue e, int64_t first) {
   const auto skip = [&](auto& rows) {
     if (rows.data) rows.data = element(rows, 0, first);
@@ -133,7 +121,7 @@ void run_row(const Convolution& c, const Epilogue& whole, const Plan& plan, int6
   const int64_t origin =
       row / height.output * c.batch_stride + top * height.input_stride + taps.first * row_step;
   const int64_t pixel_bytes = width.dilation * width.input_stride * size_of(c.input_dtype);
-  const Epilogue epilogue = spaced(whole, row * width.output + phase, width.dilation);
+  const Epilogue epilogue = every_nth_row(whole, row * width.output + phase, width.dilation);
   const Finish finish = finish_for(epilogue);
 
   const int64_t outputs = ceil_div(width.output - phase, width.dilation);

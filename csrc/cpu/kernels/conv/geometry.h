@@ -5,6 +5,10 @@
 
 namespace intel_ext::cpu::INTEL_EXT_TARGET {
 
+inline bool is_pointwise(const Axis& a) {
+  return a.kernel == 1 && a.stride == 1 && a.padding == 0 && a.input == a.output;
+}
+
 // The outputs for which this tap lies inside the input.
 inline Span outputs_inside(const Axis& a, int64_t tap) {
   const int64_t offset = tap * a.dilation - a.padding;

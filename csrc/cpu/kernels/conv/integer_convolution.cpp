@@ -3,6 +3,7 @@
 // Each pixel's window is first copied out as one row. On bytes that costs a few percent, and leaves
 // the tile a plain matrix product.
 
+#include "cpu/kernels/conv/geometry.h"
 #include "cpu/kernels/matmul/integer_tile.h"
 
 namespace intel_ext::cpu::INTEL_EXT_TARGET {
@@ -14,10 +15,6 @@ constexpr int64_t kFewestPixels = 48;
 // A multiple of every tile's height.
 constexpr int64_t kPixelUnit = 12;
 constexpr int64_t kCopyBytes = 32;
-
-bool is_pointwise(const Axis& a) {
-  return a.kernel == 1 && a.stride == 1 && a.padding == 0 && a.input == a.output;
-}
 
 struct Plan {
   Plan(const IntegerConvolution& c, const Threads& threads)

@@ -124,6 +124,8 @@ INTEL_EXT_INLINE Vec activate(Vec x, Vec alpha, Vec beta) {
   }
 }
 
+INTEL_EXT_INLINE Vec logistic(Vec x) { return activate<Activation::sigmoid>(x, Vec{}, Vec{}); }
+
 // Calls `body.operator()<kKind>()` with `kind` as a compile-time constant.
 template <int kIndex = 0, class Body>
 void with_activation(Activation kind, const Body& body) {

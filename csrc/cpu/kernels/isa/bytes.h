@@ -9,6 +9,10 @@ namespace intel_ext::cpu::INTEL_EXT_TARGET {
 typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
 typedef int16_t Shorts __attribute__((vector_size(kVectorBytes)));
 
+// Of one quad of a quantized weight's panel.
+inline constexpr int kPanelVectors = kPanelOutputs / kLanes;
+inline constexpr int64_t kQuadBytes = 4 * kPanelOutputs;
+
 #if INTEL_EXT_AVX2 || INTEL_EXT_AVX512
 inline constexpr bool kHasPairProducts = true;
 #else
@@ -16,7 +20,7 @@ inline constexpr bool kHasPairProducts = false;
 #endif
 
 // NEON's dot product of bytes, which only some of Arm's CPUs have.
-#if defined(__aarch64__) && !defined(INTEL_EXT_WIDE)
+#if defined(__aarch64__)
 inline constexpr bool kHasDots = true;
 #else
 inline constexpr bool kHasDots = false;

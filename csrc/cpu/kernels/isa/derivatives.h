@@ -9,7 +9,6 @@ namespace intel_ext::cpu::INTEL_EXT_TARGET {
 template <Activation kKind>
 INTEL_EXT_INLINE Vec pass_back(Vec g, Vec x, Vec alpha, Vec beta) {
   using enum Activation;
-  const auto logistic = [](Vec t) INTEL_EXT_ALWAYS { return activate<sigmoid>(t, Vec{}, Vec{}); };
   if constexpr (kKind == none) {
     return g;
   } else if constexpr (kKind == clamp) {

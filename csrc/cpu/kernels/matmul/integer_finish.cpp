@@ -112,7 +112,7 @@ void finish_as_floats(const IntegerConvolution& c, const Epilogue& whole, const 
   Epilogue e = whole;
   e.scale += r.column;
   e.shift += r.column;
-  e.slope += r.column;
+  if (e.slope) e.slope += r.column;
   if (e.after.data) e.after.data = element(whole.after, r.row, r.column);
   if (c.before_grid) {
     const Grid grid = *c.before_grid;

@@ -10,8 +10,6 @@ namespace {
 // product is widened on its own, which takes eight.
 enum class Form { quads, headroom, widened };
 
-constexpr int kPanelVectors = kPanelOutputs / kLanes;
-constexpr int64_t kQuadBytes = 4 * kPanelOutputs;
 constexpr int kPanelsAtOnce = kLanes == 16 ? 4 : 1;
 
 // VNNI needs registers for one quad of the panels. The others need two, and three for products.
@@ -143,7 +141,7 @@ void survey(const IntegerWeight& w, Survey* found) {
       }
     }
   }
-  found->has_headroom = sum_lanes(to_floats(too_large != 0)) == 0;
+  found->has_headroom = !any_lane(too_large != 0);
 }
 
 }  // namespace intel_ext::cpu::INTEL_EXT_TARGET

@@ -14,7 +14,7 @@
 namespace intel_ext::cpu::INTEL_EXT_TARGET {
 namespace {
 
-// Outputs in a task: a multiple of both tile heights and of every vector width.
+// Outputs in a task: a multiple of every tile's height and of every vector width.
 constexpr int64_t kStrip = 48;
 constexpr int64_t kNarrowStrip = 16;  // where some workers would have none
 constexpr int64_t kMostRows = 256;

@@ -5,7 +5,6 @@
 // bands of rows pass over them.
 
 #include "cpu/kernels/conv/windows.h"
-#include "cpu/kernels/drivers.h"
 #include "cpu/kernels/matmul/epilogue.h"
 #include "cpu/kernels/matmul/scaled.h"
 

@@ -12,8 +12,6 @@
 namespace intel_ext::cpu::INTEL_EXT_TARGET {
 namespace {
 
-constexpr int kPanelVectors = kPanelOutputs / kLanes;
-constexpr int64_t kQuadBytes = 4 * kPanelOutputs;
 // A core reads memory a third faster from this many places at once than from one.
 constexpr int64_t kStreams = 4;
 constexpr int64_t kStrip = kStreams * kPanelOutputs;  // outputs in a task

@@ -11,7 +11,6 @@ inline constexpr int64_t kRowsAtOnce = 2 * kWholeTiles;
 // Features in a panel of the backward pass. Wider ones would not share out evenly.
 inline constexpr int64_t kBackWidth = 2 * kLanes;
 
-INTEL_EXT_INLINE Vec logistic(Vec x) { return activate<Activation::sigmoid>(x, Vec{}, Vec{}); }
 INTEL_EXT_INLINE Vec tangent(Vec x) { return activate<Activation::tanh>(x, Vec{}, Vec{}); }
 
 // One line of each row, which the hardware would not foresee. `array` may be null.

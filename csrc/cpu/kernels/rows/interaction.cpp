@@ -9,16 +9,16 @@ namespace intel_ext::cpu::INTEL_EXT_TARGET {
 void interaction(const Interaction& n, const Threads& threads) {
   constexpr int64_t kWidth = 2 * kLanes;
   const int64_t stride = staged_stride(n.features), pairs = n.count * (n.count - 1) / 2;
+  const int64_t sums_stride = round_up(n.count, kWidth);
   const double cycles = double(n.samples) * (pairs + 8 * n.count) * ceil_div(n.features, kLanes);
   parallel(threads, workers_for(threads, cycles), n.samples, [&](Tasks& tasks) {
     float *rows, *panel, *sums, *triangle;
     carve_scratch([&](const auto& take) {
       take(rows, n.count * stride * sizeof(float));
       take(panel, n.features * kWidth * sizeof(float));
-      take(sums, n.count * round_up(n.count, kWidth) * sizeof(float));
+      take(sums, n.count * sums_stride * sizeof(float));
       take(triangle, (pairs + kLanes) * sizeof(float));
     });
-    const int64_t sums_stride = round_up(n.count, kWidth);
     for (int64_t sample; (sample = tasks.next()) >= 0;) {
       for (int64_t i = 0; i < n.count; ++i) {
         const Rows& input = n.inputs[i];

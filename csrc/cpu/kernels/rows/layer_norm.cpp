@@ -1,6 +1,5 @@
 // LayerNorm, a row at a time, in three passes, of which the last two find the row in L1.
 
-#include "cpu/kernels/drivers.h"
 #include "cpu/kernels/isa/copy.h"
 #include "cpu/kernels/rows/row_moments.h"
 

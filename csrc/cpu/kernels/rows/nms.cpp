@@ -36,7 +36,7 @@ bool is_suppressed(const Suppression& s, const float* box, int64_t first, int64_
       found |= (shared / (kept(4) + area - shared) > threshold) &
                (lane_numbers() < int32_t(stop - first));
     }
-    if (sum_lanes((Vec)(found & (Ints)splat(1))) > 0) return true;
+    if (any_lane(found)) return true;
   }
   return false;
 }

@@ -1,6 +1,5 @@
 // Pooling in channels-last, and the gate that squeeze-and-excite makes of it.
 
-#include "cpu/kernels/drivers.h"
 #include "cpu/kernels/isa/elements.h"
 #include "cpu/kernels/isa/partition.h"
 
