@@ -1,6 +1,6 @@
-// Runs a graph whose results need a gradient: its ops go through the dispatcher one by one, on
-// ordinary tensors, and autograd records them. A few have nodes of our own, in the rows
-// `with_gradient`.
+// Runs a graph for a call that needs a gradient, or is on another device: its ops go through the
+// dispatcher one by one, on ordinary tensors, and autograd records them. On the CPU a few have
+// nodes of our own, in the rows `with_gradient`.
 #pragma once
 
 #include "program/lifetimes.h"

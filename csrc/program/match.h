@@ -67,7 +67,7 @@ class Match {
   bool replace_with_stand_ins(const std::string& name, Registers operands, const Registers& unmade);
 
   // The same for a norm, whose first operand is its input. If that is a sum, the row `with_sum`
-  // makes it too.
+  // makes it too. Otherwise an empty `name` leaves the nodes as they are.
   bool replace_norm(const std::string& name, const std::string& with_sum, Registers operands);
 
   Editor& editor;

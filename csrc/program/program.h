@@ -24,7 +24,7 @@ struct Counts {
   std::atomic<int64_t> failed;      // calls that were left to the host midway
   std::atomic<int64_t> bound;       // nodes on our kernels
   std::atomic<int64_t> repeated;    // likewise
-  std::atomic<int64_t> dispatched;  // calls that needed a gradient, and are not among `calls`
+  std::atomic<int64_t> dispatched;  // for a gradient or a device; not among `calls`
 };
 INTEL_EXT_API Counts& counts();
 
@@ -40,20 +40,17 @@ class INTEL_EXT_API Program {
           std::unique_ptr<Dispatched> dispatched = nullptr);
   ~Program();
 
-  // Whether nothing on this thread needs to see ops one by one.
-  static bool may_run();
-
   // Nothing if it declines. Safe from several threads. `serve_signals` is called between nodes, now
   // and then, and may throw.
   std::optional<Stack> run(
       c10::ArrayRef<IValue> inputs, c10::function_ref<void()> serve_signals = [] {});
 
-  const Graph& graph() const { return graph_; }
-
  private:
   struct Frame;
   class Call;
 
+  std::optional<Stack> run_planned(c10::ArrayRef<IValue> inputs,
+                                   c10::function_ref<void()> serve_signals);
   std::unique_ptr<Frame> borrow_frame(c10::DataPtr& workspace);
   void return_frame(std::unique_ptr<Frame> frame);
 
@@ -66,8 +63,8 @@ class INTEL_EXT_API Program {
   Registers constants_;             // the literals that hold tensors
   std::vector<int32_t> input_of_;   // of each register, or -1
   std::vector<Registers> varying_;  // of each node: its operands but the other literals
-  std::vector<std::atomic<bool>>
-      declines_;  // of each node: its row did last time, so a profile omits it
+  // Of each node: whether its row declined last time, so that a profile omits it.
+  std::vector<std::atomic<bool>> declines_;
   std::atomic<int> failures_in_a_row_ = 0, calls_to_sit_out_ = 0;
   PoolLease lease_;
 

@@ -17,8 +17,7 @@ bool is_listed(std::string_view name, std::string_view names) {
 // TorchScript's own ops on numbers and lists, and on what a tensor is.
 constexpr std::string_view kArithmetic =
     "add sub mul div floordiv remainder neg pow sqrt ceil floor eq ne lt le gt ge min max Int "
-    "Float Bool "
-    "__not__ __and__ __or__ len slice __getitem__ list";
+    "Float Bool ScalarImplicit IntImplicit __not__ __and__ __or__ len slice __getitem__ list";
 constexpr std::string_view kSizes = "size sym_size dim numel sym_numel len dtype device";
 // Most composite ops may return an operand, though their schemas do not say so. These never do.
 constexpr std::string_view kHonest =
@@ -49,7 +48,7 @@ std::optional<Kind> kind_in_script(const c10::FunctionSchema& schema, std::strin
   if (name == "ConstantChunk") return Kind::view;
   if (name == "NumToTensor") return Kind::compute;
   if (is_listed(name, kSizes)) return Kind::size;
-  if (!is_listed(name, kArithmetic) && !is_listed(name, "ScalarImplicit IntImplicit")) return {};
+  if (!is_listed(name, kArithmetic)) return {};
   if (count_tensors(schema.arguments()) == 0) return Kind::size;
   // `Int` of a tensor reads its element.
   const bool of_lists = is_listed(name, "slice __getitem__ list add") &&

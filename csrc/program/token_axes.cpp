@@ -136,7 +136,7 @@ std::optional<TokenWise> token_wise(const Editor& editor, const Node& node,
   } else if (is_linear_layer(node)) {
     // The residuals and, between them, the slope. A quantized layer has no settings among them.
     const auto [before, after] =
-        is_quantized_linear(node) ? std::array<size_t, 2>{7, 9} : ops::kLinearResiduals;
+        is_quantized_linear(node) ? ops::kQuantizedResiduals : ops::kLinearResiduals;
     constexpr size_t kNormMean = 3;
     found.operands = {0, before, after};
     if (!reader.ends_in_features(1) || !editor.is_none(a[kNormMean]) ||
