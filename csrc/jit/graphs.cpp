@@ -3,6 +3,7 @@
 #include <torch/csrc/jit/passes/inliner.h>
 
 #include "jit/rewrites.h"
+#include "overrides/overrides.h"
 
 namespace intel_ext::jit {
 
@@ -27,6 +28,11 @@ std::vector<Node*> outside_autocast_regions(Block* block) {
     }
   }
   return nodes;
+}
+
+bool has_namesake(Node* node) {
+  const c10::FunctionSchema* schema = node->kind().is_aten() ? node->maybeSchema() : nullptr;
+  return schema && overrides::has_namesake(schema->operator_name());
 }
 
 void inline_calls(const std::shared_ptr<Graph>& graph) {

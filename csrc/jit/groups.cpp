@@ -75,16 +75,14 @@ std::optional<std::string> padding_name(Node* layer) {
 // Whether all that it can do is raise an error.
 bool is_check(Node* node) {
   if (node->kind() != prim::If || !node->outputs().empty()) return false;
-  return std::ranges::all_of(node->blocks(), [](Block* block) {
-    return std::ranges::all_of(all_nodes(block),
-                               [](Node* inner) {
-                                 return inner->kind() == prim::RaiseException ||
-                                        inner->kind() == prim::Constant ||
-                                        inner->kind() == prim::profile ||
-                                        aten_name(inner) == "format" || aten_name(inner) == "dim" ||
-                                        aten_name(inner) == "add";
-                               }) &&
-           std::ranges::none_of(all_nodes(block), is_in_place);
+  const auto is_harmless = [](Node* inner) {
+    const c10::Symbol kind = inner->kind();
+    const std::string_view name = aten_name(inner);
+    return kind == prim::RaiseException || kind == prim::Constant || kind == prim::profile ||
+           ((name == "format" || name == "dim" || name == "add") && !is_in_place(inner));
+  };
+  return std::ranges::all_of(node->blocks(), [&](Block* block) {
+    return std::ranges::all_of(all_nodes(block), is_harmless);
   });
 }
 
@@ -204,7 +202,7 @@ class Chain {
     if (!node) return;
     const std::string_view name = aten_name(node);
     if (!(name == "add" && node->inputs().size() == 3 && number(node->input(2)) == 1.0) &&
-        !(name == "mul" && node->inputs().size() == 2 && place == "after")) {
+        !(name == "mul" && node->inputs().size() == 2 && !is_before)) {
       return;
     }
     const bool ours_first = node->input(0) == last();
@@ -217,7 +215,7 @@ class Chain {
       written_ |= is_before ? ops::kBeforeInPlace : ops::kAfterInPlace;
     }
     arguments_[place] = residual;
-    if (place == "after") arguments_["after_op"] = IValue(std::string(name));
+    if (!is_before) arguments_["after_op"] = IValue(std::string(name));
     if (!ours_first && is_traced_ && !layout_source_) {
       written_ |= is_before ? ops::kBeforeFirst : ops::kAfterFirst;
     } else if (!ours_first) {

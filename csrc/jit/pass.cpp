@@ -7,7 +7,6 @@
 #include <cstdlib>
 
 #include "jit/rewrites.h"
-#include "overrides/overrides.h"
 
 namespace intel_ext {
 namespace jit {
@@ -17,11 +16,6 @@ namespace {
 void use_our_op(Node* node) {
   const std::string name = std::string("intel_ext::") + node->kind().toUnqualString();
   replace_node(node, c10::Symbol::fromQualString(name), node->inputs());
-}
-
-bool has_namesake(Node* node) {
-  const c10::FunctionSchema* schema = node->kind().is_aten() ? node->maybeSchema() : nullptr;
-  return schema && overrides::has_namesake(schema->operator_name());
 }
 
 // On a GPU ours may have no kernels, and torchvision's have.

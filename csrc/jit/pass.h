@@ -1,4 +1,4 @@
-// The TorchScript pass. Nothing outside this folder, and its binding, knows TorchScript.
+// The TorchScript pass, and what Python asks of script modules.
 #pragma once
 
 #include <torch/csrc/jit/api/module.h>

@@ -20,14 +20,6 @@ using program::Registers;
 
 c10::Symbol program_symbol() { return c10::Symbol::fromQualString("intel_ext::program"); }
 
-bool is_ours(const Node* node) { return node->kind().ns() == program_symbol().ns(); }
-
-// The pass leaves such an op only where the overrides were turned off.
-bool lacks_namesake(const Node* node) {
-  return node->kind().is_aten() && node->maybeSchema() &&
-         overrides::has_namesake(node->schema().operator_name());
-}
-
 // A program would decline any other on every call.
 bool can_be_stamped(const c10::TypePtr& type) {
   using enum c10::TypeKind;
@@ -108,8 +100,9 @@ void make_programs(Block* block) {
   std::vector<Node*> run;
   Translation trial;
   const auto end_run = [&] {
-    if (trial.builder.work() > 1 && std::ranges::any_of(run, is_ours))
-      wrap(run, std::ranges::none_of(run, lacks_namesake));
+    // The pass leaves a stock op that has a namesake only where the overrides were turned off.
+    if (trial.builder.work() > 1 && std::ranges::any_of(run, is_our_op))
+      wrap(run, std::ranges::none_of(run, has_namesake));
     run.clear();
     trial = {};
   };
@@ -124,12 +117,6 @@ void make_programs(Block* block) {
     for (Block* inner : node->blocks()) make_programs(inner);
   }
   end_run();
-}
-
-bool has_our_ops(Block* block) {
-  return std::any_of(block->nodes().begin(), block->nodes().end(), [&](Node* node) {
-    return is_ours(node) || std::ranges::any_of(node->blocks(), has_our_ops);
-  });
 }
 
 void drop_all_profiles(Block* block) {
@@ -174,7 +161,7 @@ const torch::jit::RegisterOperators kProgramOperator(
 
 [[maybe_unused]] const auto programs_are_registered =
     torch::jit::registerPostPass([](std::shared_ptr<Graph>& graph) {
-      if (!has_our_ops(graph->block())) return;
+      if (std::ranges::none_of(all_nodes(graph->block()), is_our_op)) return;
       drop_all_profiles(graph->block());
       make_programs(graph->block());
     });

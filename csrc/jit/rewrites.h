@@ -62,6 +62,9 @@ std::vector<Group> fuse_groups(Block* block, const Context& context);
 // Keeps results channels-last while nothing can tell, and restores stock's layout otherwise.
 void choose_layouts(Block* block, const std::vector<Group>& groups, const Context& context);
 
+// Whether it is a stock op for which we have one of the same name and arguments.
+bool has_namesake(Node* node);
+
 inline bool is_our_op(const Node* node) { return node->kind().ns() == kLinearNode.ns(); }
 
 inline bool is_fused_layer(const Node* node) {
@@ -108,14 +111,13 @@ inline bool is_stored(Value* value) {
 }
 
 // Puts an op with the same results in the place of `node`.
-inline Node* replace_node(Node* node, c10::Symbol kind, at::ArrayRef<Value*> inputs) {
+inline void replace_node(Node* node, c10::Symbol kind, at::ArrayRef<Value*> inputs) {
   Node* other = node->owningGraph()->create(kind, inputs, node->outputs().size());
   other->insertBefore(node)->copyMetadata(node);
   for (size_t i = 0; i < node->outputs().size(); ++i)
     other->output(i)->setType(node->output(i)->type());
   node->replaceAllUsesWith(other);
   node->destroy();
-  return other;
 }
 
 // A constant's value, or that of one of the module's attributes.

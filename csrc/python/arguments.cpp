@@ -48,9 +48,8 @@ class Opener {
       }
       return true;
     }
-    const auto entries = py::reinterpret_steal<py::object>(
-        PyDict_CheckExact(object) ? Py_NewRef(object) : PyObject_GenericGetDict(object, nullptr));
-    if (!entries) throw py::error_already_set();
+    const py::object entries =
+        PyDict_CheckExact(object) ? py::reinterpret_borrow<py::object>(object) : dict_of(object);
     if (PyDict_Check(object) && !have_same_tensors(object, entries.ptr())) return false;
     parts.append(PyDict_GET_SIZE(entries.ptr()));
     PyObject *key, *value;

@@ -15,6 +15,12 @@ inline bool is_plain_tensor(PyObject* object) {
   return tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized();
 }
 
+inline py::object dict_of(PyObject* object) {
+  auto dict = py::reinterpret_steal<py::object>(PyObject_GenericGetDict(object, nullptr));
+  if (!dict) throw py::error_already_set();
+  return dict;
+}
+
 void bind_arguments(py::module_& module);
 void bind_sampling(py::module_& module);
 void bind_huge_pages(py::module_& module);

@@ -66,12 +66,6 @@ bool items_hold(PyObject* container, PyObject* expected) {
   return true;
 }
 
-py::object dict_of(PyObject* object) {
-  auto dict = py::reinterpret_steal<py::object>(PyObject_GenericGetDict(object, nullptr));
-  if (!dict) throw py::error_already_set();
-  return dict;
-}
-
 // An object's first fields, and the place ahead of it where Python keeps its dict.
 void prefetch_head(const void* object) {
   __builtin_prefetch(static_cast<const char*>(object) - 32);
@@ -115,8 +109,8 @@ struct Seen {
   }
 
   std::vector<Entry> entries;
-  std::vector<std::pair<PyObject*, int64_t>>
-      tensors;  // borrowed from those dicts, with their kinds
+  // Borrowed from those dicts, with their kinds.
+  std::vector<std::pair<PyObject*, int64_t>> tensors;
 };
 
 // `groups` is (objects, dicts, classes, containers), each a tuple of flat records.

@@ -42,8 +42,8 @@ void free_from_slab(void* data) {
   if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
 }
 
-// Each of `weights` comes once. Memory that torch does not own
-// alone stays where it is, and so does everything if there is no room.
+// Each of `weights` comes once. Memory that torch does not own alone stays where it is, and so does
+// everything if there is no room.
 void gather_weights(const std::vector<at::Tensor>& weights) {
   std::vector<c10::Storage> storages;
   std::unordered_map<const c10::StorageImpl*, size_t> holders;

@@ -8,7 +8,7 @@ from ..fusion import Group
 from ..fusion.layout import joins_channels_last
 from ..ops.fused_call import FusedCall
 from .overloads import call
-from .values import Builder, Type, Value, is_tensor, require
+from .values import Builder, NeedsPython, Type, Value, is_tensor, require
 
 _OPERANDS = (
     "input", "weight", "bias", "norm_mean", "norm_var", "norm_weight", "norm_bias",
@@ -18,8 +18,8 @@ _OPERANDS = (
 
 def layer(builder: Builder, group: Group, *operands: Any) -> Any:
     fused = group.call
-    require(isinstance(fused, FusedCall))
-    assert isinstance(fused, FusedCall)
+    if not isinstance(fused, FusedCall):
+        raise NeedsPython
     if fused.form:
         input, parts, *rest = operands
         flat = [input, None, *rest, *parts, *[None] * (7 - len(parts))]

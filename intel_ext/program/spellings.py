@@ -273,18 +273,14 @@ def _normalize(builder: Builder, input: Any, p: Any = 2.0, dim: Any = 1, eps: An
 
 @_spells(F.max_pool3d)
 def _max_pool3d(builder: Builder, *args: Any, **kwargs: Any) -> Any:
-    bound = inspect.signature(max_pool2d).bind(*args, **kwargs)
+    bound = _signature(max_pool2d).bind(*args, **kwargs)
     bound.apply_defaults()
     require(bound.args[-1] is False)
-    return _pooled(builder, "max_pool3d", *bound.args)
+    return _max_pool(builder, "max_pool3d", *bound.args)
 
 
 @_spells_wrapper(max_pool2d)
-def _max_pool(builder: Builder, name: str, *arguments: Any) -> Any:
-    return _pooled(builder, name, *arguments)
-
-
-def _pooled(builder: Builder, name: str, input: Any, kernel: Any, stride: Any, *rest: Any) -> Any:
+def _max_pool(builder: Builder, name: str, input: Any, kernel: Any, stride: Any, *rest: Any) -> Any:
     return call(builder, name, input, kernel, [] if stride is None else stride, *rest[:-1])
 
 
