@@ -24,8 +24,6 @@ TORCH_API bool autocastEnabled();
 namespace intel_ext::ops {
 namespace {
 
-bool is_floating(at::ScalarType dtype) { return has_kernels(dtype) || dtype == at::kDouble; }
-
 at::ScalarType widened(at::ScalarType dtype) {
   return c10::isReducedFloatingType(dtype) ? at::kFloat : dtype;
 }
@@ -143,7 +141,7 @@ void WrittenCall::choose_dtypes() {
 
   at::ScalarType out = as_autocast || (narrow && stored == at::kFloat) ? *wish_ : stored;
   const auto promote = [&](const OptionalTensor& operand, bool in_place) {
-    if (!given(operand) || in_place || !is_floating(operand->scalar_type())) return;
+    if (!given(operand) || in_place || !is_computable(operand->scalar_type())) return;
     out = c10::promoteTypes(has(kScriptAutocast) ? widened(out) : out, operand->scalar_type());
   };
   if (has(kNormPromotes) && !narrow) {
@@ -167,7 +165,7 @@ c10::SymInt WrittenCall::outputs() const {
 bool WrittenCall::operands_fit() const {
   bool fit = true;
   layer_.for_each_tensor([&](const char*, const at::Tensor& t) {
-    fit = fit && is_strided(t) && is_floating(t.scalar_type());
+    fit = fit && is_strided(t) && is_computable(t.scalar_type());
   });
   const OptionalTensor& bias = layer_.operands.bias;
   return fit && (geometry_ ? rank() > 2 : rank() == 2) &&

@@ -108,10 +108,8 @@ OptionalTensor norm_row(Emitter& emit, const at::Tensor& input, const OptionalTe
                         const OptionalTensor& variance, bool training, double, double eps, bool,
                         std::string_view activation) {
   Layer layer = {{}, {mean, variance, weight, bias, eps, {}, activation, {}, {}, {}}, {}};
-  if (training || input.dim() != 4 || input.is_contiguous() || !looks_channels_last(input) ||
-      !has_kernel(input, layer.epilogue, false)) {
+  if (training || !has_channels_last_strides(input) || !has_kernel(input, layer.epilogue, false))
     return {};
-  }
   INTEL_EXT_RECORD("scale_and_shift");
   at::Tensor out = empty_channels_last(input.sizes(), input.scalar_type(), emit);
   const BoundEpilogue epilogue(kBatchNorm, layer, out, 1, emit);

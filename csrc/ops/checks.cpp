@@ -11,11 +11,6 @@ namespace {
 // Sums and products of two such values stay far inside 64 bits.
 constexpr int64_t kLargestSetting = std::numeric_limits<int32_t>::max();
 
-bool is_computable(at::ScalarType dtype) {
-  return dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf ||
-         dtype == at::kDouble;
-}
-
 void check_operands(const char* op, const Operands& operands) {
   TORCH_CHECK(operands.input.defined() && operands.weight.defined(), op,
               ": expected an input and a weight, but got None");

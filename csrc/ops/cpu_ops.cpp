@@ -24,10 +24,6 @@ void run_on_weight(const Layer& layer, const cpu::Convolution& c, const Tail& ta
       emit);
 }
 
-at::Tensor for_stock(const Layer& layer, const at::Tensor& operand) {
-  return operand.to(layer.compute_dtype()).to(stock_dtype(layer));
-}
-
 // Finishes another library's `sums` where they lie, if they have the result's dtype.
 at::Tensor finish(const char* op, const Layer& layer, const at::Tensor& sums,
                   int64_t channel_axis) {
@@ -140,10 +136,11 @@ at::Tensor linear_cpu(const Layer& layer, Emitter& emit) {
   const Route route = linear_route(layer);
   if (route == Route::ours) return our_linear(layer, rows, sizes, emit);
   emit.once();
+  const at::ScalarType compute = layer.compute_dtype();
   const at::Tensor sums =
       route == Route::onednn
           ? onednn::linear(layer, rows)
-          : at::linear(for_stock(layer, rows), for_stock(layer, layer.operands.weight));
+          : at::linear(for_stock(rows, compute), for_stock(layer.operands.weight, compute));
   return finish(kLinear, layer, sums.contiguous().view(sizes), sizes.size() - 1);
 }
 
@@ -166,12 +163,13 @@ at::Tensor convolution_cpu(const Layer& layer, const Geometry& geometry, Emitter
     our_convolution(out, layer, input, geometry, shape, emit);
   } else {
     emit.once();
+    const at::ScalarType compute = layer.compute_dtype();
     const at::Tensor x = to_channels_last(input);
     const at::Tensor sums =
         route == Route::onednn
             ? onednn::convolution(layer, x, geometry.groups, shape)
-            : stock_convolution(for_stock(layer, x), for_stock(layer, layer.operands.weight), {},
-                                geometry, shape);
+            : stock_convolution(for_stock(x, compute), for_stock(layer.operands.weight, compute),
+                                {}, geometry, shape);
     out = finish(kConvolution, layer, to_channels_last(sums), 1);
   }
   if (!result_is_channels_last(layer.operands, geometry)) out = to_channels_first(out, emit);

@@ -3,7 +3,6 @@
 
 #include "ops/checks.h"
 #include "ops/cpu_ops.h"
-#include "ops/host.h"
 #include "ops/layout.h"
 #include "ops/plain_calls.h"
 
@@ -11,11 +10,10 @@ namespace intel_ext::ops {
 namespace {
 
 bool is_gate_of(const at::Tensor& gate, const at::Tensor& images) {
-  return images.dim() == 4 &&
+  return has_channels_last_strides(images) &&
          gate.sizes() == at::IntArrayRef{images.size(0), images.size(1), 1, 1} &&
          gate.is_contiguous() && gate.scalar_type() == at::kFloat &&
-         images.scalar_type() == at::kFloat && !images.is_contiguous() &&
-         is_dense_channels_last(images) && looks_channels_last(images);
+         images.scalar_type() == at::kFloat;
 }
 
 // Takes the convolution's arguments, with one factor for its input, and then the other. Returns its

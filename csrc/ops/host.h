@@ -20,6 +20,11 @@ inline bool has_kernels(at::ScalarType dtype) {
   return dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf;
 }
 
+// By the kernels or by a twin.
+inline bool is_computable(at::ScalarType dtype) {
+  return has_kernels(dtype) || dtype == at::kDouble;
+}
+
 INTEL_EXT_API bool is_within_storage(const at::Tensor& tensor);
 
 // Whether it is a dense tensor with elements, in a dtype that has kernels, and with no transform,

@@ -27,6 +27,14 @@ at::DimVector channels_last_strides(at::IntArrayRef sizes) {
   return strides;
 }
 
+// Axes of one element may have any stride.
+bool is_laid_out_as(const at::Tensor& t, at::IntArrayRef strides) {
+  for (int64_t axis = 0; axis < t.dim(); ++axis) {
+    if (t.size(axis) != 1 && t.stride(axis) != strides[axis]) return false;
+  }
+  return true;
+}
+
 at::Tensor transposed(const at::Tensor& from, at::Tensor to, int64_t rows, int64_t columns,
                       Emitter& emit) {
   const cpu::Transposition turn = {
@@ -110,22 +118,14 @@ at::Tensor with_own_gradient_layout(const at::Tensor& weight) {
 }
 
 bool is_dense_channels_last(const at::Tensor& tensor) {
-  const at::DimVector strides = channels_last_strides(tensor.sizes());
-  for (int64_t axis = 0; axis < tensor.dim(); ++axis) {
-    if (tensor.size(axis) != 1 && tensor.stride(axis) != strides[axis]) return false;
-  }
-  return true;
+  return is_laid_out_as(tensor, channels_last_strides(tensor.sizes()));
 }
 
 int64_t pixel_stride(const at::Tensor& t) {
   if (t.dim() < 3 || t.size(-1) < 2 || t.size(1) < 2 || t.stride(-1) < t.size(1)) return 0;
   at::DimVector whole(t.sizes());
   whole[1] = t.stride(-1);
-  const at::DimVector strides = channels_last_strides(whole);
-  for (int64_t axis = 0; axis < t.dim(); ++axis) {
-    if (t.size(axis) != 1 && t.stride(axis) != strides[axis]) return 0;
-  }
-  return whole[1];
+  return is_laid_out_as(t, channels_last_strides(whole)) ? whole[1] : 0;
 }
 
 bool has_channels_last_strides(const at::Tensor& t) {

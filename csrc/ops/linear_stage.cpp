@@ -10,13 +10,28 @@
 namespace intel_ext::ops {
 namespace {
 
+// Chained layers must have as many outputs.
+template <class Step>
+bool widths_fit(const Gathered<Step>& s) {
+  return !s.is_chained || std::ranges::count(s.layers.begin(), s.layers.begin() + s.count,
+                                             s.layers[0].outputs, &Step::outputs) == s.count;
+}
+
+template <auto kKernel, class Step>
+void launch_stage(Emitter& emit, const Gathered<Step>& s) {
+  emit.launch([s] {
+    cpu::Epilogue epilogues[cpu::kMostInStage];
+    for (int64_t i = 0; i < s.count; ++i) epilogues[i] = s.tails[i].folded(i);
+    (kernels().*kKernel)({s.count, s.layers.data(), epilogues, s.is_chained}, threads());
+  });
+}
+
 // Of float layers, whose weights are read where they lie.
 bool linear_stage(Emitter& emit, Stack& stack) {
   const int64_t count = stack.size() / kLinearArguments;
   const at::Tensor& input = stack.at(0).toTensor();
   if (count > cpu::kMostInStage || !input.is_contiguous()) return false;
-  std::array<cpu::Linear, cpu::kMostInStage> layers = {};
-  std::array<Tail, cpu::kMostInStage> tails;
+  Gathered<cpu::Linear> stage;
   c10::SmallVector<at::Tensor, cpu::kMostInStage> results;
 
   const auto add = [&](const Layer& layer) {
@@ -31,38 +46,31 @@ bool linear_stage(Emitter& emit, Stack& stack) {
         packs_weight(layer))
       return false;
 
-    const size_t i = results.size();
-    const cpu::Linear& l = layers[i] =
-        linear_in_place(layer, as_rows(input), layer.operands.weight);
-    if (l.method != cpu::Method::direct || l.compute != layers[0].compute ||
-        l.weight.dtype != layers[0].weight.dtype)
+    const cpu::Linear l = linear_in_place(layer, as_rows(input), layer.operands.weight);
+    const cpu::Linear& first = stage.count ? stage.layers[0] : l;
+    if (l.method != cpu::Method::direct || l.compute != first.compute ||
+        l.weight.dtype != first.weight.dtype)
       return false;
     results.push_back(emit.result(c10::asIntArrayRefUnchecked(shape), layer.result_dtype()));
-    tails[i] = BoundEpilogue(kLinear, layer, results[i], shape.size() - 1, emit).get();
+    stage.add(l, BoundEpilogue(kLinear, layer, results.back(), shape.size() - 1, emit).get());
     return true;
   };
-  bool is_chained = false, are_as_wide = true;
   for (int64_t i = 0; i < count; ++i) {
     const std::span<c10::IValue> arguments(&stack[i * kLinearArguments], kLinearArguments);
     for (const size_t residual : kLinearResiduals) {
       if (!arguments[residual].isInt()) continue;
       arguments[residual] = results[arguments[residual].toInt()];
-      is_chained = true;
+      stage.is_chained = true;
     }
     if (!with_linear(emit, c10::ArrayRef(arguments.data(), arguments.size()), add)) return false;
-    are_as_wide &= layers[i].outputs == layers[0].outputs;
   }
-  if (is_chained && !are_as_wide) return false;
+  if (!widths_fit(stage)) return false;
 
   for (int64_t i = 0; i < count; ++i) {
     INTEL_EXT_RECORD_LAYER(kLinear,
                            c10::ArrayRef(stack).slice(i * kLinearArguments, kLinearArguments));
   }
-  emit.launch([count, layers, tails, is_chained] {
-    cpu::Epilogue epilogues[cpu::kMostInStage];
-    for (int64_t i = 0; i < count; ++i) epilogues[i] = tails[i].folded(i);
-    kernels().linear_stage({count, layers.data(), epilogues, is_chained}, threads());
-  });
+  launch_stage<&cpu::Kernels::linear_stage>(emit, stage);
   stack.assign(results.begin(), results.end());
   return true;
 }
@@ -77,12 +85,11 @@ Emit weight_only_stage(std::vector<Emit> members) {
     const size_t each = stack.size() / members.size();
     HeldBack held;
     Stack results;
-    bool is_chained = false, are_as_wide = true;
     for (const Emit& member : members) {
       const size_t i = results.size();
       Stack own(stack.begin() + i * each, stack.begin() + (i + 1) * each);
       for (c10::IValue& operand : own) {
-        if (operand.isInt()) operand = results[operand.toInt()], is_chained = true;
+        if (operand.isInt()) operand = results[operand.toInt()], held.is_chained = true;
       }
       INTEL_EXT_RECORD_LAYER(kQuantizedLayer, own);
       emit.held_back = &held;
@@ -92,16 +99,10 @@ Emit weight_only_stage(std::vector<Emit> members) {
       if (!is_taken || held.count != int64_t(i) + 1 || emit.has_worked() ||
           held.layers[i].bits != held.layers[0].bits)
         return false;
-      are_as_wide &= held.layers[i].outputs == held.layers[0].outputs;
       results.push_back(std::move(own[0]));
     }
-    if (is_chained && !are_as_wide) return false;
-    emit.launch([held, is_chained] {
-      cpu::Epilogue epilogues[cpu::kMostInStage];
-      for (int64_t i = 0; i < held.count; ++i) epilogues[i] = held.tails[i].folded(i);
-      kernels().weight_only_linear({held.count, held.layers.data(), epilogues, is_chained},
-                                   threads());
-    });
+    if (!widths_fit(held)) return false;
+    launch_stage<&cpu::Kernels::weight_only_linear>(emit, held);
     stack = std::move(results);
     return true;
   };

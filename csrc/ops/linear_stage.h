@@ -12,17 +12,21 @@ namespace intel_ext::ops {
 
 inline constexpr const char* kLinearStage = "program::linear_stage";
 
-// The steps of weight-only layers, while a stage gathers them.
-struct HeldBack {
-  void add(const cpu::WeightOnlyLinear& layer, const Tail& tail) {
+// The steps of a stage's layers, while it gathers them.
+template <class Step>
+struct Gathered {
+  void add(const Step& layer, const Tail& tail) {
     layers.at(count) = layer;
     tails.at(count++) = tail;
   }
 
   int64_t count = 0;
-  std::array<cpu::WeightOnlyLinear, cpu::kMostInStage> layers = {};
+  std::array<Step, cpu::kMostInStage> layers = {};
   std::array<Tail, cpu::kMostInStage> tails;
+  bool is_chained = false;
 };
+
+struct HeldBack : Gathered<cpu::WeightOnlyLinear> {};
 
 // The row for weight-only layers that have these rows of their own.
 Emit weight_only_stage(std::vector<Emit> members);

@@ -10,13 +10,12 @@
 #include "runtime/weight_cache.h"
 
 namespace intel_ext::ops::onednn {
+namespace {
 
 c10::IValue call(const char* name, torch::jit::Stack arguments) {
   c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(arguments);
   return std::move(arguments.back());
 }
-
-namespace {
 
 bool has_bf16_instructions() {
 #if defined(__x86_64__)

@@ -3,13 +3,9 @@
 // On the CPU its fused tails are not used, since its ReLU and hardtanh turn NaN into 0.
 #pragma once
 
-#include <ATen/core/ivalue.h>
-
 #include "ops/checks.h"
 
 namespace intel_ext::ops::onednn {
-
-c10::IValue call(const char* name, std::vector<c10::IValue> arguments);
 
 // Whether it is present, enabled, and has instructions for this dtype on this CPU.
 INTEL_EXT_API bool computes_natively(at::ScalarType dtype);

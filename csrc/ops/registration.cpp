@@ -161,7 +161,7 @@ struct Op<Call, at::Tensor(Args...)> {
     Call call = Call::gather(args...);
     apply_autocast(call.layer, call.written, /*in_script=*/false);
     const c10::impl::ExcludeDispatchKeyGuard plain(c10::autocast_dispatch_keyset);
-    return call.spread([](Args... cast) { return handle().call(cast...); });
+    return call.spread(dispatch);
   }
 
   static bool with_call(const Emitter& emit, c10::ArrayRef<c10::IValue> arguments,
@@ -262,12 +262,10 @@ std::optional<at::ScalarType> autocast_dtype(const Operands& operands) {
   return at::autocast::get_autocast_dtype(device);
 }
 
-at::Tensor linear(const Layer& layer) {
-  return LinearCall::spread(Op<LinearCall>::dispatch, layer, 0);
-}
+at::Tensor linear(const Layer& layer) { return call_as_written(layer, nullptr, 0); }
 
 at::Tensor convolution(const Layer& layer, const Geometry& geometry) {
-  return ConvolutionCall::spread(Op<ConvolutionCall>::dispatch, layer, 0, geometry);
+  return call_as_written(layer, &geometry, 0);
 }
 
 at::Tensor call_as_written(const Layer& layer, const Geometry* geometry, int64_t written) {

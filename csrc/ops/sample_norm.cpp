@@ -44,7 +44,7 @@ at::Tensor sample_norm_twin(const SampleNorm& n) {
 bool fits_sample_kernels(const SampleNorm& n) {
   const at::Tensor& x = n.input;
   if (!is_plain(x) || x.dim() < 3 || x.is_contiguous() || !is_dense_channels_last(x) ||
-      n.groups < 0 || (n.groups && x.size(1) % n.groups) || !is_within_storage(x) ||
+      n.groups < 0 || (n.groups && x.size(1) % n.groups) ||
       (x.size(0) > 1 && x.numel() / x.size(0) < kFewestElements))
     return false;
   const Epilogue& e = n.epilogue;

@@ -18,9 +18,8 @@ OptionalTensor cast(const OptionalTensor& tensor, at::ScalarType dtype) {
 
 Operands rounded_operands(const Layer& layer) {
   const at::ScalarType compute = layer.compute_dtype();
-  const at::ScalarType stock = stock_dtype(layer);
   const auto& [input, weight, bias] = layer.operands;
-  return {input.to(compute).to(stock), weight.to(compute).to(stock), cast(bias, stock)};
+  return {for_stock(input, compute), for_stock(weight, compute), cast(bias, stock_dtype(layer))};
 }
 
 }  // namespace

@@ -14,6 +14,11 @@ INTEL_EXT_API at::Tensor convolution_twin(const Layer& layer, const Geometry& ge
 at::ScalarType stock_dtype(const Layer& layer);
 at::ScalarType stock_dtype(const at::Tensor& input, at::ScalarType compute);
 
+// `operand`, rounded to `compute` and then given its `stock_dtype`.
+inline at::Tensor for_stock(const at::Tensor& operand, at::ScalarType compute) {
+  return operand.to(compute).to(stock_dtype(operand, compute));
+}
+
 // The epilogue's norm.
 at::Tensor normalize(const at::Tensor& y, const Epilogue& epilogue, int64_t axes_after_channels);
 

@@ -11,7 +11,6 @@
 #include <cmath>
 
 #include "cpu/table.h"
-#include "ops/checks.h"
 #include "ops/route.h"
 
 namespace intel_ext::overrides {

@@ -54,11 +54,11 @@ std::optional<Pair> multi_head_attention(const at::Tensor& query, const at::Tens
                                          bool average_weights, std::optional<int64_t> mask_type);
 
 OptionalTensor softmax(Emitter& emit, const at::Tensor& input, int64_t axis, bool widens);
-// `shape` is [batch, channels, pixels].
 std::optional<Triple> group_norm(const at::Tensor& input, const OptionalTensor& weight,
-                                 const OptionalTensor& bias, std::array<int64_t, 3> shape,
-                                 int64_t groups, double epsilon);
-std::optional<Triple> layer_norm(Emitter& emit, const at::Tensor& input, at::IntArrayRef shape,
+                                 const OptionalTensor& bias, c10::SymInt batch,
+                                 c10::SymInt channels, c10::SymInt pixels, int64_t groups,
+                                 double epsilon);
+std::optional<Triple> layer_norm(const at::Tensor& input, c10::SymIntArrayRef shape,
                                  const OptionalTensor& weight, const OptionalTensor& bias,
                                  double epsilon);
 

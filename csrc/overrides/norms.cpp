@@ -66,10 +66,11 @@ std::optional<Triple> normalize(Emitter& emit, cpu::Addends addends, const at::T
 
 }  // namespace
 
-std::optional<Triple> layer_norm(Emitter& emit, const at::Tensor& input, at::IntArrayRef shape,
+std::optional<Triple> layer_norm(const at::Tensor& input, c10::SymIntArrayRef shape,
                                  const OptionalTensor& weight, const OptionalTensor& bias,
                                  double epsilon) {
-  return normalize(emit, {}, input, shape, weight, bias, epsilon);
+  return normalize(Emitter::at_once(), {}, input, C10_AS_INTARRAYREF_SLOW(shape), weight, bias,
+                   epsilon);
 }
 
 std::optional<Triple> layer_norm_gradients(const at::Tensor& gradient, const at::Tensor& input,
@@ -101,9 +102,11 @@ std::optional<Triple> layer_norm_gradients(const at::Tensor& gradient, const at:
 }
 
 std::optional<Triple> group_norm(const at::Tensor& input, const OptionalTensor& weight,
-                                 const OptionalTensor& bias, std::array<int64_t, 3> shape,
+                                 const OptionalTensor& bias, c10::SymInt given_batch,
+                                 c10::SymInt given_channels, c10::SymInt given_pixels,
                                  int64_t groups, double epsilon) {
-  const auto [batch, channels, pixels] = shape;
+  const int64_t batch = given_batch.expect_int(), channels = given_channels.expect_int(),
+                pixels = given_pixels.expect_int();
   const at::ScalarType dtype = input.scalar_type();
   if (!is_readable(input, dtype) || input.dim() < 3 || !input.is_contiguous() ||
       ops::looks_channels_last(input) || input.size(0) != batch || input.size(1) != channels ||

@@ -1,3 +1,4 @@
+// Installs the overrides, and defines the namesakes by which TorchScript reaches them.
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/_addmm_activation_cpu_dispatch.h>
@@ -72,22 +73,6 @@ struct Override<kOurs, kStock, kIsComposite, kFamily> {
     m.impl(name, TORCH_FN(call));
   }
 };
-
-std::optional<Triple> layer_norm_symint(const at::Tensor& input, c10::SymIntArrayRef shape,
-                                        const OptionalTensor& weight, const OptionalTensor& bias,
-                                        double epsilon) {
-  return overrides::layer_norm(Emitter::at_once(), input, C10_AS_INTARRAYREF_SLOW(shape), weight,
-                               bias, epsilon);
-}
-
-std::optional<Triple> group_norm_symint(const at::Tensor& input, const OptionalTensor& weight,
-                                        const OptionalTensor& bias, c10::SymInt batch,
-                                        c10::SymInt channels, c10::SymInt pixels, int64_t groups,
-                                        double epsilon) {
-  return overrides::group_norm(input, weight, bias,
-                               {batch.expect_int(), channels.expect_int(), pixels.expect_int()},
-                               groups, epsilon);
-}
 
 using Reduction = at::Tensor (*)(const at::Tensor&, at::OptionalIntArrayRef, bool,
                                  std::optional<at::ScalarType>);
@@ -198,13 +183,13 @@ TORCH_LIBRARY_IMPL(aten, CPU, m) {
       m, "_scaled_dot_product_flash_attention_for_cpu");
   Override<multi_head_attention, at::cpu::_native_multi_head_attention>::install(
       m, "_native_multi_head_attention");
-  Override<layer_norm_symint, at::cpu::native_layer_norm_symint>::install(m, "native_layer_norm");
+  Override<layer_norm, at::cpu::native_layer_norm_symint>::install(m, "native_layer_norm");
   Override<mean, static_cast<Reduction>(at::cpu::mean)>::install(m, "mean.dim");
   Override<mul, at::cpu::mul>::install(m, "mul.Tensor");
   Override<sum, static_cast<Reduction>(at::cpu::sum)>::install(m, "sum.dim_IntList");
   Override<avg_pool2d, at::cpu::avg_pool2d>::install(m, "avg_pool2d");
   Override<softmax, at::cpu::_softmax>::install(m, "_softmax");
-  Override<group_norm_symint, at::cpu::native_group_norm_symint>::install(m, "native_group_norm");
+  Override<group_norm, at::cpu::native_group_norm_symint>::install(m, "native_group_norm");
   Override<bernoulli, static_cast<Bernoulli>(at::cpu::bernoulli_)>::install(m, "bernoulli_.float");
   Override<layer_norm_gradients, at::cpu::native_layer_norm_backward_symint>::install(
       m, "native_layer_norm_backward");

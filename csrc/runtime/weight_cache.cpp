@@ -160,8 +160,8 @@ Record* arm(c10::StorageImpl& storage, std::unique_lock<std::mutex>& lock) {
 bool has_settled(Record& record, c10::StorageImpl& storage) {
   if (record.settles_at && Clock::now() >= *record.settles_at) {
     record.settles_at.reset();
-    set_hook(storage,
-             note_write);  // torch does not lock, and the writer may have undone half of it
+    // Torch does not lock, and the writer may have undone half of the hook.
+    set_hook(storage, note_write);
   }
   return !record.settles_at;
 }

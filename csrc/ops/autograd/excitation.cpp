@@ -4,7 +4,6 @@
 
 #include <ATen/ops/adaptive_avg_pool2d.h>
 
-#include "cpu/table.h"
 #include "ops/autograd/node.h"
 #include "ops/channel_sums.h"
 #include "ops/checks.h"

@@ -31,10 +31,6 @@ constexpr int64_t kShortestPiece = 768;
 // The result is shared out in blocks of about this many elements.
 constexpr int64_t kBlockElements = 1 << 18;
 
-at::Tensor for_stock(const at::Tensor& tensor, at::ScalarType compute) {
-  return tensor.to(compute).to(stock_dtype(tensor, compute));
-}
-
 at::Tensor multiply(cpu::Product product, at::ScalarType dtype) {
   if (const auto scaling = integer_scaling(product.dtype, product.dtype, false))
     product.method = kernels().choose_for_product(product, *scaling);

@@ -19,10 +19,6 @@ DeviceRoute route_of(const Layer& layer, at::SymIntArrayRef result) {
   return device_route(layer.operands.input, layer.compute_dtype());
 }
 
-at::Tensor operand(const Layer& layer, const at::Tensor& t) {
-  return t.to(layer.compute_dtype()).to(stock_dtype(layer));
-}
-
 OptionalTensor bias_of(const Layer& layer) {
   return given(layer.operands.bias) ? OptionalTensor(layer.operands.bias->to(stock_dtype(layer)))
                                     : std::nullopt;
@@ -60,8 +56,8 @@ at::Tensor linear_device(const Layer& layer) {
       (route != DeviceRoute::kernels || (has_only_an_activation(e) && e.activation == "none"))) {
     return linear_twin(layer);
   }
-  const at::Tensor input = operand(layer, layer.operands.input),
-                   weight = operand(layer, layer.operands.weight);
+  const at::Tensor input = for_stock(layer.operands.input, layer.compute_dtype()),
+                   weight = for_stock(layer.operands.weight, layer.compute_dtype());
   const auto rows = [&] { return input.reshape({-1, input.size(-1)}).contiguous(); };
   const auto shaped = [&](const at::Tensor& t) {
     return t.view_symint(shape).to(layer.result_dtype());
@@ -88,9 +84,10 @@ at::Tensor convolution_device(const Layer& layer, const Geometry& geometry) {
   if (!channels_last || s.axes == 1 || (!fused && route != DeviceRoute::kernels))
     return convolution_twin(layer, geometry);
 
-  const at::Tensor input = dense_along(operand(layer, layer.operands.input), 1);
+  const at::ScalarType compute = layer.compute_dtype();
+  const at::Tensor input = dense_along(for_stock(layer.operands.input, compute), 1);
   const at::Tensor weight =
-      dense_along(with_own_gradient_layout(operand(layer, layer.operands.weight)), 1);
+      dense_along(with_own_gradient_layout(for_stock(layer.operands.weight, compute)), 1);
   if (fused) {
     return dense_along(
                onednn::fused_convolution(input, weight, bias_of(layer), geometry.groups, s, *fused),

@@ -1,4 +1,4 @@
-// The arguments of the ops on many embedding tables, checked, and their routes.
+// The arguments of the ops on many embedding tables, checked, and as the kernels read them.
 #pragma once
 
 #include <vector>

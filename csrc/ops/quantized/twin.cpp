@@ -5,7 +5,6 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/floor_divide.h>
-#include <ATen/ops/index.h>
 #include <ATen/ops/remainder.h>
 
 #include "cpu/quantized.h"
