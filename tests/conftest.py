@@ -6,6 +6,7 @@ import pytest
 import torch
 from devices import TARGETS
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 from intel_ext import _C
 
@@ -17,6 +18,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Or the examples would include constants from whichever of our modules were imported before.
+providers._get_local_constants = lambda: providers._local_constants
 
 
 def pytest_report_header():
