@@ -88,6 +88,7 @@ def _summary(search: Search, budget: float, loss: str) -> list[str]:
         figures = f"{trial.seconds * 1e3:.2f}", f"{trial.speedup:.2f}", f"{trial.bytes / 1e6:.1f}"
         rows.append([name_of(trial.recipe), *figures, f"{trial.error:.2%}", verdict])
     lines = table(rows)
+    lines += [f"{name} was left out: {reason}" for name, reason in search.refusals.items()]
     if search.best.recipe == Recipe():
         qualifies = any(trial.qualifies for trial in search.trials[1:])
         fails = "that keeps the budget is faster" if qualifies else "keeps the budget"

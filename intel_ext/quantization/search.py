@@ -122,6 +122,7 @@ class Search:
         if not math.isfinite(self._score):
             raise ValueError(f"{caller}: the metric of the float model is {self._score}")
         self.trials = [Trial(Recipe(), self._turn(self._float), 1, _bytes(self._float), 0, True)]
+        self.refusals: dict[str, str] = {}  # why each recipe has no trial
         self.best, self._best_model = self.trials[0], self._float
 
     def _first_call(self, index: int) -> Any:
@@ -151,12 +152,14 @@ class Search:
             return quantize(model.eval(), recipe.config, batches, inplace=True)
 
     def attempt(self, recipe: Recipe, must_gain: bool = True) -> tuple[Trial, nn.Module] | None:
-        """None if the recipe does not apply to this model."""
-        progress(f"trying {name_of(recipe)}")
+        """None if the recipe does not apply to this model, or the metric refuses its results."""
+        recipe_name = name_of(recipe)
+        progress(f"trying {recipe_name}")
         try:
             model = self.make(recipe)
             error = self._error(model)
-        except ValueError:
+        except ValueError as reason:
+            self.refusals[recipe_name] = str(reason).partition("\n")[0]
             return None
         with torch.no_grad():
             _call(model, self._batches[0])

@@ -62,6 +62,18 @@ def test_if_nothing_qualifies_it_returns_the_float_model_and_says_so(capsys):
     assert tuned is not model and relative_rms(tuned(inputs[0]), model(inputs[0])) < 1e-5
 
 
+def test_a_precision_that_the_metric_refuses_is_named(capsys):
+    def metric(model):
+        if "int4 weight" in schemes(model).values():
+            raise ValueError("the input contains NaN")
+        return 1
+
+    intel_ext.tune(mlp(), batches(), metric=metric)
+    lines = capsys.readouterr().out.splitlines()
+    (line,) = (line for line in lines if line.startswith("WeightOnly(4)"))
+    assert line.endswith("was left out: the input contains NaN")
+
+
 def test_a_metric_takes_the_errors_place():
     def metric(model):
         return 1 - 0.5 * ("int4 weight" in schemes(model).values())
@@ -127,7 +139,8 @@ def test_a_config_that_refuses_the_inputs_is_left_out(capsys):
     inputs = batches(3)
     inputs[1][0, 1] = torch.nan
     assert schemes(intel_ext.tune(mlp(), inputs, 0.05))
-    assert "Static" not in capsys.readouterr().out
+    (line,) = (line for line in capsys.readouterr().out.splitlines() if "Static" in line)
+    assert line.startswith("Static() was left out:") and "NaN or infinity" in line
 
 
 def test_autotune_takes_a_decorated_forward_and_a_list_of_alphas():
