@@ -2,6 +2,8 @@
 
 import dataclasses
 import inspect
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Literal, TypeVar, overload
 
 import torch
@@ -283,8 +285,20 @@ def _install(module: nn.Module, options: Options, seen: dict[int, bool]) -> bool
     return seen[id(module)]
 
 
+def _installed(model: nn.Module) -> Iterator[Callable[[], object]]:
+    """The calls that would optimize `model` again as it is now."""
+    for module in model.modules():
+        if block := runner.runner_of(module):
+            yield partial(runner.install, module, block.options)
+        elif exported := program.program_of(module):
+            yield partial(program.install, module, exported.options)
+    for script in torchscript.outermost(model):
+        if options := torchscript.options_of(script):
+            yield partial(torchscript.fuse, script, options)
+
+
 def apply_options(model: nn.Module, options: Options | None, sample_input: Any = None) -> None:
-    earlier = [(module, found) for module in model.modules() if (found := runner.runner_of(module))]
+    earlier = list(_installed(model))
     _remove_runners(model)
     if options is None:
         return
@@ -299,6 +313,6 @@ def apply_options(model: nn.Module, options: Options | None, sample_input: Any =
         rehearse(model, *as_arguments(sample_input))
     except Exception as error:
         _remove_runners(model)
-        for module, found in earlier:
-            runner.install(module, found.options)
+        for install in earlier:
+            install()
         raise ValueError(f"optimize: the model failed on sample_input: {error}") from error

@@ -72,6 +72,21 @@ def test_bad_arguments_are_named_and_change_nothing(no_grad, args, keywords, err
     assert not intel_ext.explain(model).optimized
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "form",
+    [lambda model, x: model, lambda model, x: torch.export.export(model, (x,)), torch.jit.trace],
+)
+def test_a_bad_sample_leaves_an_optimized_model_as_it_was(no_grad, form):
+    x = image()
+    model = optimize(form(net(), x), dtype=BF16)
+    expected = model(x)
+    with pytest.raises(ValueError, match="failed on sample_input"):
+        optimize(model, inplace=True, sample_input=torch.ones(3))
+    assert torch.equal(model(x), expected)
+    assert intel_ext.explain(model).optimized
+
+
 @pytest.mark.parametrize("function", [optimize, intel_ext.restore, intel_ext.explain])
 def test_the_model_must_be_a_module(function):
     with pytest.raises(TypeError, match=r"must be a torch\.nn\.Module, but got dict"):
