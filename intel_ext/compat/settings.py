@@ -14,9 +14,6 @@ class FP32MathMode(enum.IntEnum):
     BF32 = 2
 
 
-_mode = FP32MathMode.FP32
-
-
 def _check_device(caller: str, device: object) -> None:
     if str(device) != "cpu":
         raise ValueError(f"{caller}: device must be 'cpu', but got {device!r}")
@@ -24,19 +21,17 @@ def _check_device(caller: str, device: object) -> None:
 
 def set_fp32_math_mode(mode: FP32MathMode = FP32MathMode.FP32, device: str = "cpu") -> None:
     """Lets fp32 layers compute with bf16's digits or TF32's, on CPUs where that is faster."""
-    global _mode
     _check_device("set_fp32_math_mode", device)
     if not isinstance(mode, FP32MathMode):
         raise ValueError(f"set_fp32_math_mode: mode must be an FP32MathMode, but got {mode!r}")
-    _mode = mode
-    defaults.fp32_in_bf16 = mode is FP32MathMode.BF32
+    defaults.fp32_mode = mode.name
     _C.allow_tf32(mode is FP32MathMode.TF32)
 
 
 def get_fp32_math_mode(device: str = "cpu") -> FP32MathMode:
     """The mode that was last set."""
     _check_device("get_fp32_math_mode", device)
-    return _mode
+    return FP32MathMode[defaults.fp32_mode]
 
 
 def enable_auto_channels_last() -> None:

@@ -23,7 +23,7 @@ OLD = "intel_extension_for_pytorch"
 
 @pytest.fixture
 def model(monkeypatch):
-    for name in ("channels_last", "fp32_in_bf16"):
+    for name in ("channels_last", "fp32_mode"):
         monkeypatch.setattr(defaults, name, getattr(defaults, name))
     return randomize(nn.Sequential(nn.Conv2d(8, 8, 3), nn.ReLU(), nn.Linear(7, 7))).eval()
 
