@@ -22,6 +22,8 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 # GCC 12 reports its own AVX-512 headers as reading uninitialized values.
 add_compile_options(-Wall -Wextra "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
+# A call's arguments fill nested structs in order, without inner braces.
+add_compile_options($<$<CXX_COMPILER_ID:Clang>:-Wno-missing-braces>)
 # Clang 18 changed the mangling of templates, such as const_data_ptr, that torch 2.11 exports.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 18)
   add_compile_options(-fclang-abi-compat=17)

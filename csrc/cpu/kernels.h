@@ -85,7 +85,7 @@ struct Filter {
   Dtype compute;
   // The depthwise and narrow kernels cannot take it: it has a depth or a placement, it is a phase
   // that reads no input, or its stride or dilation along the width is above kFarApart.
-  bool far_apart = false;
+  bool needs_panels = false;
 };
 
 // The narrow kernel copies every column between its taps, which is too many beyond this.

@@ -24,17 +24,19 @@ cpu::Convolution describe_convolution(const at::Tensor& input, at::IntArrayRef w
             shape.leading[i],  shape.dilation[i], input.stride(i + 2)};
   };
   const cpu::Axis depth = axis(shape.axes - 3), width = axis(shape.axes - 1);
-  const bool far_apart = shape.axes == 3 || std::max(width.stride, width.dilation) > cpu::kFarApart;
-  return {.input = input.const_data_ptr(),
-          .input_dtype = dtype_of(input),
-          .batch = sizes[0] * depth.output,
-          .batch_stride = input.stride(0),
-          .height = axis(shape.axes - 2),
-          .width = width,
-          .filter = {groups, weight_sizes[1], weight_sizes[0] / groups,
-                     c10::multiply_integers(weight_sizes.slice(2)), dtype_of(compute), far_apart},
-          .packed = nullptr,
-          .depth = depth};
+  const bool needs_panels =
+      shape.axes == 3 || std::max(width.stride, width.dilation) > cpu::kFarApart;
+  return {
+      .input = input.const_data_ptr(),
+      .input_dtype = dtype_of(input),
+      .batch = sizes[0] * depth.output,
+      .batch_stride = input.stride(0),
+      .height = axis(shape.axes - 2),
+      .width = width,
+      .filter = {groups, weight_sizes[1], weight_sizes[0] / groups,
+                 c10::multiply_integers(weight_sizes.slice(2)), dtype_of(compute), needs_panels},
+      .packed = nullptr,
+      .depth = depth};
 }
 
 void run_packed(cpu::Convolution c, const Tail& tail, const at::Tensor& weight, bool keep,
@@ -64,7 +66,8 @@ void run_packed(cpu::Convolution c, const Tail& tail, const at::Tensor& weight, 
   };
   const auto prepare = [&](Form::Kind kind, c10::function_ref<at::Tensor()> make) {
     const Form form = {
-        kind, scalar_type_of(f.compute), &k, f.groups, f.far_apart, variant.sizes, variant.phase};
+        kind,         scalar_type_of(f.compute), &k, f.groups, f.needs_panels, variant.sizes,
+        variant.phase};
     return emit.weight(weight, form, keep, make);
   };
 

@@ -101,7 +101,7 @@ void convolve_transposed(const Transposed& t, const Tail& tail, Emitter& emit) {
     std::tie(c.depth, c.height, c.width) = std::tie(own[0].axis, own[1].axis, own[2].axis);
     c.batch = t.sizes[0] * c.depth.output;
     c.filter.taps = c.depth.kernel * c.height.kernel * c.width.kernel;
-    c.filter.far_apart |= phases > 1 || !has_inputs;
+    c.filter.needs_panels |= phases > 1 || !has_inputs;
     c.winograd = t.policy.winograd;
     if (phases > 1) {
       c.placement = {axes[2].stride, axes[1].stride * row, axes[0].stride * slice,

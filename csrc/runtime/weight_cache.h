@@ -20,7 +20,7 @@ struct Form {
   at::ScalarType dtype;
   const void* kernels = nullptr;
   int64_t groups = 1;
-  bool far_apart = false;
+  bool needs_panels = false;
   // The shape that a quantized weight stands for, or a transposed convolution's strides.
   std::array<int64_t, 3> sizes = {};
   int64_t phase = 0;  // of the latter, whose taps each lie in one phase's copy

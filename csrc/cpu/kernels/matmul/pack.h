@@ -12,7 +12,7 @@ namespace intel_ext::cpu::INTEL_EXT_TARGET {
 // Whether the depthwise or the narrow kernel takes it: several groups fit in one vector, inputs and
 // outputs both.
 constexpr bool is_depthwise(const Filter& f) {
-  return !f.far_apart && f.groups > 1 && f.outputs < kLanes && kLanes % f.outputs == 0 &&
+  return !f.needs_panels && f.groups > 1 && f.outputs < kLanes && kLanes % f.outputs == 0 &&
          f.inputs <= f.outputs;
 }
 

@@ -16,7 +16,12 @@ constexpr int64_t kCandidatesAtOnce = 8;
 constexpr int64_t kStretch = 16 * kLanes;
 
 // Keeps a product from being fused into a later sum, which would round it otherwise than stock.
-INTEL_EXT_INLINE Vec rounded(Vec x) { return in_register(x); }
+INTEL_EXT_INLINE Vec rounded(Vec x) {
+#ifdef __aarch64__
+  asm("" : "+w"(x));
+#endif
+  return in_register(x);
+}
 
 INTEL_EXT_INLINE Vec area_of(const float* b) { return rounded(splat(b[2] - b[0]) * (b[3] - b[1])); }
 
