@@ -39,11 +39,15 @@ def overrides(families: int) -> Iterator[None]:
 
 @contextmanager
 def observed(observer: Observer) -> Iterator[None]:
-    _observers[threading.get_ident()] = observer
+    thread, outer = threading.get_ident(), observer_here()
+    _observers[thread] = observer
     try:
         yield
     finally:
-        del _observers[threading.get_ident()]
+        if outer:
+            _observers[thread] = outer
+        else:
+            del _observers[thread]
 
 
 def observer_here() -> Observer | None:

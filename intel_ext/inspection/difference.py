@@ -24,8 +24,10 @@ def _largest(
     measure: Callable[[Tensor, Tensor], float], actual: object, expected: object
 ) -> float | None:
     """Over the finite elements of each floating-point output."""
-    errors = []
-    for ours, theirs in zip(tensors_in(actual), tensors_in(expected), strict=False):
+    errors, found, wanted = [], [*tensors_in(actual)], [*tensors_in(expected)]
+    if len(found) != len(wanted):
+        return math.inf
+    for ours, theirs in zip(found, wanted, strict=True):
         if not theirs.is_floating_point() or theirs.is_nested or theirs.is_meta:
             continue
         finite = theirs.isfinite()

@@ -244,5 +244,6 @@ class IndirectAccessKVCacheAttention(nn.Module):
         self.text_max_length = text_max_length
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        kwargs.setdefault("text_max_length", self.text_max_length)
+        if len(args) <= 10:  # the eleventh
+            kwargs.setdefault("text_max_length", self.text_max_length)
         return self.apply_function(*args, **kwargs)

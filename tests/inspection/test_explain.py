@@ -169,6 +169,7 @@ def test_the_difference_notices_each_kind_of_mismatch():
     x = torch.tensor([1.0, -4.0, torch.inf])
     assert relative_difference({"y": [x]}, {"y": [x]}) == 0
     assert relative_difference(x + 1, x) == 0.25
+    assert relative_difference([x], [x, x]) == float("inf")
     assert relative_difference(x.nan_to_num(), x) == relative_difference(x[:2], x) == float("inf")
     assert relative_difference(torch.ones(2).long(), torch.ones(2).long()) is None
 

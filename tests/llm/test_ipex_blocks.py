@@ -100,7 +100,8 @@ def test_indirect_cache_follows_its_beams_and_outgrows_its_room(prompts):
     for step in range(8):
         rows, count = (3, 1) if step else (prompts, 2)
         q, added = torch.randn(rows, count, 4, 16), torch.randn(2, rows, count, 2, 16)
-        out, _, past = attention(q, *added, math.sqrt(16), past)
+        rest = (None, None, None, True, None, 2) if step % 2 else ()
+        out, _, past = attention(q, *added, math.sqrt(16), past, *rest)
         held = torch.cat([held, added], 2)
         for row in range(rows):
             expected = attended(q[row], *held[:, row], held.shape[2] - count, scale=0.25)
