@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from .copying import copy_model
+
 _CLASSES = (
     ("transformers.pipelines.base", "Pipeline"),
     ("diffusers.pipelines.pipeline_utils", "DiffusionPipeline"),
@@ -21,17 +23,23 @@ def is_pipeline(thing: object) -> bool:
     )
 
 
+def _models_of(pipeline: object) -> nn.ModuleList:
+    held = {id(value): value for value in vars(pipeline).values() if isinstance(value, nn.Module)}
+    return nn.ModuleList(held.values())
+
+
 def change_models(verb: Callable[..., nn.Module], call: BoundArguments) -> Any:
     """Makes `call` with each model in place of its pipeline, which is copied unless `inplace`."""
-    pipeline, *rest = call.args
-    held = {id(value): value for value in vars(pipeline).values() if isinstance(value, nn.Module)}
-    changed: dict[int, Any] = {
-        key: verb(model, *rest, **call.kwargs) for key, model in held.items()
-    }
-    if call.arguments.get("inplace"):
-        return pipeline
-    for key, model in held.items():  # a pipeline may hold these too
-        for name in ("config", "generation_config"):
-            if name in vars(model):
-                changed[id(vars(model)[name])] = vars(changed[key])[name]
-    return copy.deepcopy(pipeline, changed)
+    pipeline = call.args[0]
+    models = _models_of(pipeline)
+    if len(models) > 1 and call.arguments.get("sample_input") is not None:
+        raise TypeError("optimize: sample_input is for one model, but this pipeline has several")
+    if not call.arguments.get("inplace"):
+        # At once, so that what they share with each other and with the pipeline stays shared.
+        memo: dict[int, Any] = {}
+        copy_model(models, memo)
+        pipeline = copy.deepcopy(pipeline, memo)
+        call.arguments["inplace"] = True
+    for model in _models_of(pipeline):
+        verb(model, *call.args[1:], **call.kwargs)
+    return pipeline

@@ -27,6 +27,7 @@ def test_a_pipeline_of_transformers_gives_the_same_text(verb, inplace):
     fast = verb(stock, inplace=inplace)
     assert type(fast) is type(stock) and fast("a b c", **settings) == expected
     assert intel_ext.explain(fast.model).optimized
+    assert fast is stock or fast.model.config is not stock.model.config
     assert (fast is stock) == intel_ext.explain(stock.model).optimized == bool(inplace)
 
 
@@ -44,6 +45,25 @@ def test_a_pipeline_of_diffusers_gives_the_same_image():
         for pipeline in (fast, stock)
     )
     assert_close(*(torch.from_numpy(result.images) for result in images))
+
+
+class Pair(diffusers.DiffusionPipeline):
+    def __init__(self):
+        self.first, self.second = nn.Sequential(nn.Linear(4, 4)), nn.Linear(4, 4)
+        self.second.weight, self.layers = self.first[0].weight, [self.first[0]]
+
+
+def test_what_a_pipelines_models_share_stays_shared():
+    stock = Pair()
+    fast = intel_ext.optimize(stock)
+    assert fast.second.weight is fast.first[0].weight is not stock.second.weight
+    assert fast.layers[0] is fast.first[0]
+
+
+def test_one_sample_for_several_models_is_refused():
+    with pytest.raises(TypeError, match="has several"):
+        intel_ext.optimize(pair := Pair(), inplace=True, sample_input=torch.ones(4))
+    assert not intel_ext.explain(pair.first).optimized
 
 
 class Holder:
