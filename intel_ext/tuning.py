@@ -10,7 +10,7 @@ from torch import nn
 
 from .inspection.report import table
 from .inspection.timing import clear_progress
-from .optimize import check_model
+from .optimize import check_model, defaults, is_captured
 from .quantization.calibration import needs_calibration
 from .quantization.configs import Config, Dynamic, Static, WeightOnly
 from .quantization.search import Recipe, Search, as_batches, name_of, switches_of
@@ -41,8 +41,12 @@ def tune(
         raise ValueError(f"tune: max_error must be a number of at least 0, but got {max_error!r}")
     if metric is not None and not callable(metric):
         raise TypeError(f"tune: metric must be a function of a model, but got {metric!r}")
-    if isinstance(model, torch.jit.ScriptModule):
-        raise TypeError("tune: a script module cannot be quantized: tune first, then trace")
+    if is_captured(model):
+        raise TypeError("tune: a script module or an exported one cannot be quantized: tune first")
+    if defaults.fp32_mode != "FP32":
+        raise ValueError(
+            f"tune: it measures errors from fp32, but set_fp32_math_mode set {defaults.fp32_mode}"
+        )
     batches = as_batches("tune", inputs)
     with torch.random.fork_rng(devices=[]):
         search = Search("tune", model, batches, max_error, metric)

@@ -8,6 +8,7 @@ from torch import nn
 
 from ..capture.runner import runner_of
 from ..inspection.report import Advice, Report, Work
+from ..optimize import is_captured
 
 # Of the call's time. Less is not worth the user's.
 _LEAST_SHARE = 0.02
@@ -68,5 +69,6 @@ def advice_for(report: Report, model: nn.Module, keywords: dict[str, Any]) -> tu
     is_wide = all(p.element_size() > 2 for p in model.parameters() if p.dim() > 1)
     if products > total / 2 and is_wide and not (report.dtype or report.quantized):
         remedy = "intel_ext.tune finds the fastest precision within an error that you allow"
+        remedy += "; call it before you trace or export" * is_captured(model)
         advice.append(Advice(products / total, None, "products in full precision", remedy))
     return tuple(advice)

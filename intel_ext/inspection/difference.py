@@ -2,22 +2,39 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from inspect import ismodule
 
+import numpy as np
 import torch
 from torch import Tensor
 
 
-def tensors_in(value: object) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
+def tensors_in(value: object, holders: tuple[int, ...] = ()) -> Iterator[Tensor]:
+    """A model's outputs. Numbers and arrays come as tensors, and a cache of keys is left out."""
+    items: Iterable[object] = ()
+    if isinstance(value, Tensor):
         yield value
+    elif isinstance(value, np.ndarray) and value.dtype.kind == "f":
+        yield torch.from_numpy(value.astype(float))
+    elif _are_floats(value):
+        yield torch.tensor(value, dtype=torch.float64)
     elif isinstance(value, Mapping):
-        yield from tensors_in(list(value.values()))
+        items = value.values()
     elif isinstance(value, tuple | list):
-        for item in value:
-            yield from tensors_in(item)
+        items = value
     elif dataclasses.is_dataclass(value):
-        yield from tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])
+        items = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    elif not (callable(value) or ismodule(value) or hasattr(value, "get_seq_length")):
+        # Such as a distribution. Its own numbers are settings or timings.
+        items = [v for v in getattr(value, "__dict__", {}).values() if not _are_floats(v)]
+    for item in items if id(value) not in holders else ():
+        yield from tensors_in(item, (*holders, id(value)))
+
+
+def _are_floats(value: object) -> bool:
+    items = value if isinstance(value, tuple | list) and value else [value]
+    return all(isinstance(item, float | np.floating) for item in items)
 
 
 def _largest(

@@ -1,9 +1,8 @@
 """`optimize` and `restore`: arguments, copying and the order of steps."""
 
+import contextlib
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any, Literal, TypeVar, overload
 
 import torch
@@ -178,6 +177,10 @@ def _optimize(
     if not inplace:
         _check_not_shared(model)
         model = copy_model(model, memo)
+    elif sample_input is not None and any(map(is_captured, model.modules())):
+        # Unlike a block's, a graph's earlier settings cannot be put back after a failure.
+        with contextlib.suppress(CopyRefused):
+            apply_options(copy_model(model, {}), options, sample_input)
     apply_options(model, options, sample_input)
     if optimizer is None:
         return model
@@ -227,6 +230,11 @@ def check_model(caller: str, model: object) -> None:
     raise TypeError(
         f"{caller}: model must be a torch.nn.Module, but got {type(model).__name__}: pass {advice}"
     )
+
+
+def is_captured(model: nn.Module) -> bool:
+    """Whether it is a graph, which has no layers to replace."""
+    return isinstance(model, torch.jit.ScriptModule) or program.is_program(model)
 
 
 def check_skip_padding(caller: str, model: nn.Module, value: object) -> bool:
@@ -285,20 +293,8 @@ def _install(module: nn.Module, options: Options, seen: dict[int, bool]) -> bool
     return seen[id(module)]
 
 
-def _installed(model: nn.Module) -> Iterator[Callable[[], object]]:
-    """The calls that would optimize `model` again as it is now."""
-    for module in model.modules():
-        if block := runner.runner_of(module):
-            yield partial(runner.install, module, block.options)
-        elif exported := program.program_of(module):
-            yield partial(program.install, module, exported.options)
-    for script in torchscript.outermost(model):
-        if options := torchscript.options_of(script):
-            yield partial(torchscript.fuse, script, options)
-
-
 def apply_options(model: nn.Module, options: Options | None, sample_input: Any = None) -> None:
-    earlier = list(_installed(model))
+    earlier = [(module, found) for module in model.modules() if (found := runner.runner_of(module))]
     _remove_runners(model)
     if options is None:
         return
@@ -313,6 +309,6 @@ def apply_options(model: nn.Module, options: Options | None, sample_input: Any =
         rehearse(model, *as_arguments(sample_input))
     except Exception as error:
         _remove_runners(model)
-        for install in earlier:
-            install()
+        for module, found in earlier:
+            runner.install(module, found.options)
         raise ValueError(f"optimize: the model failed on sample_input: {error}") from error

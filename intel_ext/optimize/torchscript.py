@@ -19,7 +19,6 @@ from ..inspection.report import FusedGroup, Left
 _INNER = "_actual_script_module"
 # Where a fused module keeps what the compiler knew of its stock class.
 _STOCK_TYPE = "_intel_ext_stock_type"
-_OPTIONS = "_intel_ext_options"
 
 
 def enable_onednn_fusion(enabled: bool) -> None:
@@ -82,16 +81,10 @@ def fuse(script: Any, options: Options) -> None:
     _follow_class(script)
     state = vars(script)
     state.setdefault(_STOCK_TYPE, state.get("_concrete_type"))
-    state.update({"_concrete_type": _type_of(script), _OPTIONS: options})
-
-
-def options_of(script: Any) -> Options | None:
-    options: Options | None = vars(script).get(_OPTIONS)
-    return options
+    state["_concrete_type"] = _type_of(script)
 
 
 def unfuse(script: Any) -> None:
-    vars(script).pop(_OPTIONS, None)
     if not _C.unfuse_script(script._c):
         return
     _follow_class(script)

@@ -138,7 +138,7 @@ class Search:
     def _error(self, model: nn.Module) -> float:
         if self._metric:
             lost = self._score - float(self._metric(model))
-            return math.inf if math.isnan(lost) else lost / max(abs(self._score), math.ulp(0))
+            return lost / max(abs(self._score), math.ulp(0)) if math.isfinite(lost) else math.inf
         pairs = zip(self._batches, self._expected, strict=True)
         return max(relative_rms(_answer(model, batch), wanted) or 0 for batch, wanted in pairs)
 

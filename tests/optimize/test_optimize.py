@@ -1,5 +1,6 @@
 """The arguments of optimize(), low precision, the optimizer, and restore()."""
 
+import copy
 import inspect
 import threading
 import warnings
@@ -79,7 +80,7 @@ def test_bad_arguments_are_named_and_change_nothing(no_grad, args, keywords, err
 )
 def test_a_bad_sample_leaves_an_optimized_model_as_it_was(no_grad, form):
     x = image()
-    model = optimize(form(net(), x), dtype=BF16)
+    model = copy.deepcopy(optimize(form(net(), x), dtype=BF16))
     expected = model(x)
     with pytest.raises(ValueError, match="failed on sample_input"):
         optimize(model, inplace=True, sample_input=torch.ones(3))

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import intel_ext
 from intel_ext.inspection.difference import relative_rms
+from intel_ext.optimize import defaults
 from intel_ext.quantization import Static, autotune, convert, prepare, search
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -149,3 +150,30 @@ def test_autotune_takes_a_decorated_forward_and_a_list_of_alphas():
 
     settings = {"smoothquant_args": {"alpha": [0.4, 0.6]}, "accuracy_criterion": {"relative": 0.2}}
     assert schemes(convert(autotune(Awkward(), calib_func=calibrate, **settings)))
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [lambda y: torch.distributions.Normal(y, 1), torch.Tensor.tolist, torch.Tensor.numpy],
+)
+def test_an_output_counts_whatever_holds_it(hold):
+    class Policy(nn.Sequential):
+        def forward(self, x):
+            return hold(super().forward(x)), x.mean()
+
+    assert not schemes(intel_ext.tune(Policy(*mlp()), batches(1), 1e-4))
+
+
+def test_an_infinite_score_does_not_win():
+    def metric(model):
+        return torch.inf if schemes(model) else 1
+
+    assert not schemes(intel_ext.tune(mlp(), batches(1), metric=metric))
+
+
+def test_an_exported_model_and_a_coarse_math_mode_are_refused(monkeypatch):
+    with pytest.raises(TypeError, match="tune first"):
+        intel_ext.tune(torch.export.export(mlp(), (*batches(1),)).module(), batches(1))
+    monkeypatch.setattr(defaults, "fp32_mode", "BF32")
+    with pytest.raises(ValueError, match="set_fp32_math_mode set BF32"):
+        intel_ext.tune(mlp(), batches(1))
