@@ -121,6 +121,6 @@ clean:
 	touch $@
 
 .venv/installed: .venv/requirements pyproject.toml
-	@echo "Compiling intel_ext, which takes a few minutes the first time."
+	@echo "Compiling intel_ext, which the first time takes a quarter of an hour on two cores."
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable .
 	touch $@
