@@ -65,8 +65,14 @@ def test_it_matches_stock(target, threads, call, count):
     assert_same_strides(mine, theirs)
     if mine.dtype == torch.float32:
         assert_close(mine, exact)
-    else:
-        assert rms_error(mine, exact) <= 1.25 * rms_error(theirs, exact) + 1e-7
+        return
+    # Queries that weigh the keys alike err alike, so a few features are too small a sample.
+    found, value = [(mine, theirs, exact)], call["value"]
+    for _ in range(32 // value.shape[-1]):
+        again = call | {"value": torch.randn_like(value)}
+        found.append((ours(**again), stock(**again), stock(**widened(again))))
+    mine, theirs, exact = map(torch.stack, zip(*found, strict=True))
+    assert rms_error(mine, exact) <= 1.25 * rms_error(theirs, exact) + 1e-7
 
 
 @pytest.mark.parametrize("hidden", [-torch.inf, torch.finfo(torch.float32).min])

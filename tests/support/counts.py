@@ -27,12 +27,13 @@ def counted():
 def python_calls(function):
     """How many of Python's functions and of native ones it calls."""
     events = []
-    gc.collect()  # or other tests' finalizers would be counted
+    gc.disable()  # or other tests' finalizers, and the collector's callbacks, would be counted
     sys.setprofile(lambda frame, event, argument: events.append(event))
     try:
         function()
     finally:
         sys.setprofile(None)
+        gc.enable()
     return events.count("call") + events.count("c_call")
 
 
