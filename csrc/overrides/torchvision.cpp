@@ -52,7 +52,9 @@ struct StandIn final : c10::OperatorKernel {
     auto& dispatcher = c10::Dispatcher::singleton();
     if (const auto theirs = dispatcher.findSchema({name, ""})) return theirs->callBoxed(stack);
     const std::string ours = "intel_ext" + name.substr(name.find("::"));
-    dispatcher.findSchemaOrThrow(ours.c_str(), "").callBoxed(stack);
+    const auto namesake = dispatcher.findSchema({ours, ""});
+    TORCH_CHECK(namesake, name, " needs torchvision's library: link with it, or load it");
+    namesake->callBoxed(stack);
   }
 };
 
@@ -69,7 +71,9 @@ TORCH_LIBRARY_FRAGMENT(torchvision, m) {
   for (const char* schema :
        {"nms.intel_ext(Tensor dets, Tensor scores, float iou_threshold) -> Tensor",
         "roi_align.intel_ext(Tensor input, Tensor rois, float spatial_scale, SymInt pooled_height, "
-        "SymInt pooled_width, int sampling_ratio, bool aligned) -> Tensor"}) {
+        "SymInt pooled_width, int sampling_ratio, bool aligned) -> Tensor",
+        // Every detector names it, in a branch of `box_iou` that it does not take.
+        "box_iou_rotated.intel_ext(Tensor boxes1, Tensor boxes2) -> Tensor"}) {
     m.def(schema, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<StandIn>()));
   }
 }

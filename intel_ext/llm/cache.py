@@ -122,7 +122,8 @@ def _use_growing_layers(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> 
         if cache.layer_class_to_replicate is DynamicLayer:
             cache.layer_class_to_replicate = GrowingLayer
         for layer in cache.layers:
-            layer.__class__ = _GROWING.get(type(layer), type(layer))
+            if type(layer) in _GROWING:
+                layer.__class__ = _GROWING[type(layer)]
 
 
 def install(model: nn.Module) -> None:

@@ -154,6 +154,18 @@ def test_an_archive_with_torchvisions_ops_loads(probe, step):
     assert_same(result, model(*inputs))
 
 
+class Overlap(torch.nn.Module):
+    def forward(self, boxes, rotated: bool):
+        return torchvision.ops.box_iou(boxes, boxes, "cxcywhr" if rotated else "xyxy")
+
+
+def test_an_archive_needs_torchvision_only_for_the_branch_that_it_takes(probe):
+    script, upright = torch.jit.script(Overlap()), torch.tensor([[0.0, 0, 2, 2], [1, 1, 3, 3]])
+    assert_same(probe(script, (upright, False), "none")[1], script(upright, False))
+    with pytest.raises(AssertionError, match="box_iou_rotated needs torchvision's library"):
+        probe(script, (torch.ones(2, 5), True), "none")
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("step", ["none", "optimize", "torchvision"])
 def test_a_detector_runs_with_or_without_torchvisions_library(probe, step):
