@@ -46,7 +46,7 @@ def calls_for_each_token(model):
         return python_calls(lambda: generate(model, tokens=tokens))
 
     for _ in range(2):
-        generate(model, tokens=30)
+        count(30)  # seeding reads the source of each frame, the first time
     return (count(30) - count(20)) / 10
 
 
