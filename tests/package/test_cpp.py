@@ -270,6 +270,7 @@ def libtorch_folder(folder):
         (folder / part).mkdir(parents=True)
         for entry in (TORCH / part).iterdir():
             (folder / part / entry.name).symlink_to(entry)
+    (folder.parent / "nvidia").symlink_to(TORCH.parent / "nvidia")  # where its CUDA build looks
     return folder
 
 
