@@ -9,8 +9,8 @@ from typing import Any
 
 from torch.fx import Node
 
+from ..fusion.facts import Frames, facts
 from ..program import Output, Run
-from .tracebacks import Frames
 
 
 class _Writer:
@@ -48,16 +48,17 @@ class _Writer:
         return self.refer(value)
 
     def expression(self, node: Node) -> str:
-        if node.op == "get_attr" and "entries" not in node.meta:
-            return f"{self.refer(node.meta['read'])}()"
+        known = facts(node)
+        if known.entry:
+            entries, key = known.entry
+            return f"{'state' if entries is None else self.refer(entries)}[{self.argument(key)}]"
         if node.op == "get_attr":
-            entries = node.meta["entries"]
-            holder = "state" if entries is None else self.refer(entries)
-            return f"{holder}[{self.argument(node.meta['key'])}]"
+            return f"{self.refer(known.read)}()"
         args = list(map(self.argument, node.args))
         if node.kwargs:
             args.append(f"**{self.argument(node.kwargs)}")
-        if group := node.meta.get("group"):
+        if group := known.group:
+            assert group.call is not None
             # `group.call.run`, written out to save a Python frame.
             ways = map(self.refer, (group.call.at_once, group.call.run_in_steps))
             first, second = (f"{way}({', '.join(args)})" for way in ways)
@@ -66,7 +67,8 @@ class _Writer:
             )
         if node.op == "call_method":
             return f"{args[0]}.{node.target}({', '.join(args[1:])})"
-        return f"{self.refer(node.meta.get('callee', node.target))}({', '.join(args)})"
+        callee = node.target if known.callee is None else known.callee
+        return f"{self.refer(callee)}({', '.join(args)})"
 
 
 def to_function(
@@ -90,8 +92,8 @@ def to_function(
 
     def write(node: Node, indent: str = "") -> None:
         lines.append(f"{indent}{writer.names[node]} = {writer.expression(node)}")
-        frames[len(lines)] = node.meta.get("frames", ())
-        if "group" in node.meta:
+        frames[len(lines)] = facts(node).frames
+        if facts(node).group:
             group_lines.append(len(lines))
         free([v for v in (node, *node.all_input_nodes) if last_reader[v] is node], indent)
 

@@ -13,12 +13,13 @@ from torch.fx import Graph, Node
 
 from .. import _C
 from ..fusion import Group, Options, rewrite
+from ..fusion.facts import Frames, facts
 from ..fusion.vocabulary import CheckFailed, check, is_bookkeeping
 from ..program import Run, cut_into_runs
 from .codegen import to_function
 from .guards import Compiled, compile_guards, is_about_tree
 from .libraries import loaded_interfaces
-from .tracebacks import Frames, Line, add_traced_frames, users_line
+from .tracebacks import Line, add_traced_frames, users_line
 from .tracer import Call, trace
 from .tracer.arguments import inputs_among
 
@@ -92,15 +93,15 @@ def _unseen_by_jit_trace() -> Iterator[None]:
 
 
 def _site(node: Node) -> Site:
-    group = node.meta.get("group")
-    module = group.modules[0] if group else node.meta.get("module")
-    return Site(module, users_line(node.meta.get("frames", ())), group)
+    known = facts(node)
+    module = known.group.modules[0] if known.group else known.module
+    return Site(module, users_line(known.frames), known.group)
 
 
 def _splits(node: Node) -> bool:
     return (
         node.op in ("call_function", "call_method")
-        and "group" not in node.meta
+        and not facts(node).group
         and not is_bookkeeping(node)
     )
 
@@ -113,7 +114,7 @@ def plan_graph(graph: Graph, name: str, options: Options) -> Plan:
         steps = cut_into_runs(graph, options.skip_padding)
         plan.function, plan.frames, plan.first_work = to_function(steps, name)
         plan.programs = [step.program for step in steps if isinstance(step, Run)]
-        plan.sites = {node.meta["label"]: _site(node) for node in graph.nodes}
+        plan.sites = {facts(node).label: _site(node) for node in graph.nodes}
         last_run = max((i for i, step in enumerate(steps) if isinstance(step, Run)), default=0)
         plan.splits = [
             (getattr(step.target, "__name__", str(step.target)), _site(step))
@@ -122,11 +123,12 @@ def plan_graph(graph: Graph, name: str, options: Options) -> Plan:
         ]
         plan.has_checks = any(node.target is check for node in graph.nodes)
     for node in graph.nodes:
-        if "callee" in node.meta:
-            plan.called.append(node.meta["callee"])
-            plan.left.append((weakref.ref(node.meta["callee"]), node.meta["left"]))
-        elif "module" in node.meta and node.op != "get_attr" and not is_bookkeeping(node):
-            plan.left.append((node.meta["module"], node.meta.get("left")))
+        known = facts(node)
+        if known.callee is not None:
+            plan.called.append(known.callee)
+            plan.left.append((weakref.ref(known.callee), known.left))
+        elif known.module and node.op != "get_attr" and not is_bookkeeping(node):
+            plan.left.append((known.module, known.left))
         # A graph is a cycle, and would hold the model's tensors until it is collected.
         node.meta.clear()
         node.target = ""

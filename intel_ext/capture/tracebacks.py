@@ -2,12 +2,13 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from types import CodeType, FrameType, TracebackType
 
 import torch
 
-Frames = Sequence[tuple[CodeType, int]]  # with their lines, outermost first
+from ..fusion.facts import Frames
+
 Line = tuple[str, int]  # a file's name, and a line of it
 
 _NOT_THE_USERS = tuple(

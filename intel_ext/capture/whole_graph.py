@@ -13,6 +13,7 @@ from torch.fx.node import map_arg
 
 from ..fusion import Options
 from ..fusion.aten import respell
+from ..fusion.facts import facts
 from ..fusion.vocabulary import Call, Kind, describe
 from .context import overrides
 from .plan import Plan, plan_graph
@@ -58,15 +59,17 @@ def plan_graph_module(module: GraphModule, options: Options) -> Plan:
     for node in graph.nodes:
         stack = node.meta.get("nn_module_stack")
         path = list(stack.values())[-1][0] if stack else ""
-        node.meta["module"] = weakref.ref(names.get(path, module))
+        known = facts(node)
+        known.module = weakref.ref(names.get(path, module))
         if node.op == "get_attr":
-            node.meta["read"] = functools.partial(_read, root, str(node.target))
+            known.read = functools.partial(_read, root, str(node.target))
         elif node.op == "call_module":
-            node.meta.update(
-                callee=module.get_submodule(str(node.target)), left="it is called as it is"
+            known.callee, known.left = (
+                module.get_submodule(str(node.target)),
+                "it is called as it is",
             )
         elif node.op == "placeholder":
-            node.meta["parameter"] = isinstance(node.meta.get("example_value"), nn.Parameter)
+            known.is_weight = isinstance(node.meta.get("example_value"), nn.Parameter)
     _fix_floats(graph)
     respell(graph)
     return plan_graph(graph, type(module).__name__, options)

@@ -3,6 +3,7 @@
 from torch.fx import Graph
 
 from .add_norms import fuse_add_norms
+from .facts import facts
 from .formulas import fuse_formulas
 from .frozen_norms import find_frozen_norms
 from .group import Group
@@ -34,8 +35,8 @@ def rewrite(graph: Graph, options: Options) -> list[Group]:
     if options.channels_last:
         use_channels_last(graph)
     for node in graph.nodes:
-        if "group" in node.meta:
-            node.target = node.meta["group"].build(node)
+        if group := facts(node).group:
+            node.target = group.build(node)
         elif options.aten_overrides:
             use_our_pool(node)
     return groups

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.fx import Graph
 
 from .. import _C
+from .facts import facts
 from .vocabulary import Kind, describe, follows_directly, is_number
 
 
@@ -36,7 +37,7 @@ def fuse_add_norms(graph: Graph) -> None:
             or not is_number(a.get("eps"))
         ):
             continue
-        stored = weight.meta["read"]() if weight and "read" in weight.meta else None
+        stored = read() if weight and (read := facts(weight).read) else None
         if stored is None or stored.dim() != 1 or a["normalized_shape"] != stored.shape:
             continue
         if not _C.has_device_kernels(stored) or not follows_directly(add, node):

@@ -15,6 +15,7 @@ from torch.fx import Graph, Node
 from ..ops.fused_call import Policy
 from ..ops.lowering import CONVOLUTION_LAYER, LINEAR_LAYER, POLICY_FIELDS
 from ..ops.quantized_call import quantized_layer
+from .facts import facts
 
 aten = torch.ops.aten
 VIEWS = aten.view.default, aten._unsafe_view.default
@@ -226,7 +227,7 @@ def respell(graph: Graph) -> None:
         arguments, inputs, keywords = _arguments(node), node.all_input_nodes, node.kwargs
         if "prepack" in arguments:
             settings = {name: arguments[name] for name in POLICY_FIELDS}
-            node.meta["policy"] = Policy(**settings)
+            facts(node).policy = Policy(**settings)
         node.kwargs = {}
         if (spelling := RULES[node.target][1](node, arguments)) is None:
             node.kwargs = keywords

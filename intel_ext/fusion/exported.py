@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 
 from ..ops.quantized_call import Tensors
 from .aten import LAYER, RULES, VIEWS, respell
+from .facts import drop_facts, facts
 from .group import OPERANDS, Group
 from .groups import fuse_groups
 from .options import Options
@@ -149,20 +150,19 @@ def fuse_exported(graph: Graph, weights: set[str], options: Options) -> None:
     """
     _restore_layouts(graph)
     for node in graph.find_nodes(op="placeholder"):
-        node.meta["parameter"] = node.name in weights
+        facts(node).is_weight = node.name in weights
     for node in graph.nodes:
-        node.meta["module"] = node.meta.get("nn_module_stack")  # which its group then notes
+        facts(node).module = node.meta.get("nn_module_stack")  # which its group then notes
     respell(graph)
     if any(group.policy.dtype for group in fuse_groups(graph, options)):
         keep_narrow(graph)
     for node in graph.nodes:
-        if group := node.meta.get("group"):
+        if group := facts(node).group:
             _write_out(node, group)
             node.meta["nn_module_stack"] = group.modules[0] or {}
         elif node.target in VIEWS:
             node.target = aten.reshape.default
-        for key in ("parameter", "module", "group", "frames", "is_pooled", "left"):
-            node.meta.pop(key, None)
+        drop_facts(node)
 
 
 def use_namesakes(graph: Graph) -> None:

@@ -15,7 +15,8 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 
-from .vocabulary import Kind, describe
+from .facts import copy_facts
+from .vocabulary import stands_alone
 
 
 def _gelu_tanh(x: Any) -> Any:
@@ -57,21 +58,6 @@ def _matches(pattern: Any, value: Any, bound: dict[Node, Any]) -> bool:
     return type(pattern) is type(value) and bool(pattern == value)
 
 
-def _stands_alone(steps: set[Node], last: Node) -> bool:
-    """Whether nothing else reads its steps, or could write between them."""
-    if any(set(step.users) - steps for step in steps - {last}):
-        return False
-    node, left = last, len(steps)
-    while left:
-        call = describe(node)
-        if node in steps:
-            left -= 1
-        elif node.op != "get_attr" and (not call or call.in_place or call.kind is Kind.BATCH_NORM):
-            return False
-        node = node.prev
-    return True
-
-
 def fuse_formulas(graph: Graph) -> None:
     for node in list(graph.nodes):
         for formula, function, keywords in _FORMULAS:
@@ -81,11 +67,11 @@ def fuse_formulas(graph: Graph) -> None:
                 continue
             steps = {value for key, value in bound.items() if key not in operands}
             arguments = tuple(bound[operand] for operand in operands)
-            if any(step in arguments for step in steps) or not _stands_alone(steps, node):
+            if any(step in arguments for step in steps) or not stands_alone(steps, node):
                 continue
             with graph.inserting_after(node):
                 fused = graph.call_function(function, arguments, keywords)
-            fused.meta.update(node.meta)
+            copy_facts(node, fused)
             node.replace_all_uses_with(fused)
             for step in sorted(steps, reverse=True):
                 graph.erase_node(step)

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from .vocabulary import describe, frozen_norm, is_number, stored_tensor
+from .vocabulary import frozen_norm, is_number, stands_alone, stored_tensor
 
 _ARITHMETIC: dict[str, Callable[..., float]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv")},
@@ -69,7 +69,7 @@ class _Expression:
             return _Term(lambda leaves: float(node), None)
         if not isinstance(node, Node) or len(self.inner) > _MOST_NODES:
             raise _NoNorm
-        if node.op == "get_attr" or node.meta.get("stored_vector"):
+        if node.op == "get_attr" or (node.op == "placeholder" and _is_vector(node)):
             self.stored += [node] * (node not in self.stored)
             return _Term(operator.itemgetter(node), 1)
         rank, function = _spread_rank(node), _ARITHMETIC.get(_name(node))
@@ -107,24 +107,7 @@ def _is_vector(node: Node) -> bool:
     return tensor is not None and tensor.dim() == 1
 
 
-def _may_be_replaced(inner: list[Node]) -> bool:
-    """Whether nothing else reads its parts, and nothing between them writes."""
-    end, left = inner[0], set(inner)
-    if any(user not in left for node in inner[1:] for user in node.users):
-        return False
-    node = end
-    while left:
-        is_between = node not in left and node.op != "get_attr"
-        if is_between and ((call := describe(node)) is None or call.in_place):
-            return False
-        left.discard(node)
-        node = node.prev
-    return True
-
-
 def find_frozen_norms(graph: Graph) -> None:
-    for node in graph.find_nodes(op="placeholder"):
-        node.meta["stored_vector"] = _is_vector(node)
     for end in list(graph.nodes):
         if end._erased or _name(end) != "add":
             continue
@@ -135,7 +118,7 @@ def find_frozen_norms(graph: Graph) -> None:
         if (len(e.computed), len(e.stored), len(set(e.numbers)), len(e.ranks)) != (1, 4, 1, 1):
             continue
         eps = float(e.numbers[0])
-        if eps < 0 or not all(map(_is_vector, e.stored)) or not _may_be_replaced(e.inner):
+        if eps < 0 or not all(map(_is_vector, e.stored)) or not stands_alone(set(e.inner), end):
             continue
         orders = ((e.computed[0], *order) for order in itertools.permutations(e.stored))
         if operands := next((order for order in orders if e.computes_norm(order, eps)), None):

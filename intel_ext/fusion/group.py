@@ -13,6 +13,7 @@ from ..nn.fused import FusedConv, FusedLayer, FusedLinear
 from ..ops.fused_call import FusedCall, Geometry, Policy, Tail
 from ..ops.norm_call import NormCall
 from ..ops.quantized_call import Form, QuantizedCall
+from .facts import facts
 
 # A fused node's arguments. A norm has its momentum and eps in place of `weight` and `bias`, and a
 # quantized layer has a tuple for `weight`.
@@ -50,10 +51,10 @@ class Group:
         if self.form:
             tail = _replay(self.stock_steps)
             self.call = QuantizedCall(self.geometry, self.tail, self.policy, tail, self.form)
-            self.weight = node.args[1][0].meta.get("read")  # type: ignore[index,union-attr]
+            self.weight = facts(node.args[1][0]).read  # type: ignore[index,arg-type]
             return self.call.run
         readers = [
-            operand.meta.get("read") if isinstance(operand, Node) else (lambda: None)
+            facts(operand).read if isinstance(operand, Node) else (lambda: None)
             for name, operand in zip(OPERANDS, node.args, strict=True)
             if name not in ("input", "before", "after")
         ]

@@ -1,9 +1,7 @@
 """Finds each layer with the longest tail that its epilogue covers, and makes them one node.
 
-    layer -> [eval norm] -> [+ before] -> [activation] -> [+ or * after]
-    norm in training mode -> [+ before] -> [activation] -> [+ or * after]
-
-The node takes the values in `OPERANDS`, and has its `Group` in `meta["group"]`.
+layer -> [eval norm] -> [+ before] -> [activation] -> [+ or * after]
+norm in training mode -> [+ before] -> [activation] -> [+ or * after]
 """
 
 from collections import Counter
@@ -17,6 +15,7 @@ from torch.fx.node import map_arg
 
 from ..ops.fused_call import FusedCall, Geometry, Order, Policy, convolution_geometry
 from ..ops.quantized_call import Form, Tensors
+from .facts import facts
 from .group import OPERANDS, Group, Operand
 from .options import Options
 from .vocabulary import Call, Kind, describe, epilogue_activation, is_number, stored_tensor
@@ -29,8 +28,8 @@ def _reads_rank(node: Node) -> bool:
 
 def _is_pooled(node: Node) -> bool:
     """Whether the value comes from a global pool, through nothing but fused groups."""
-    if "group" in node.meta:
-        return bool(node.meta["is_pooled"])
+    if facts(node).group:
+        return facts(node).is_pooled
     call = describe(node)
     return call is not None and call.name in ("adaptive_avg_pool2d", "mean")
 
@@ -64,7 +63,7 @@ def _norms_with_watched_statistics(graph: Graph) -> set[Node]:
 
 def _written_statistics(node: Node) -> Sequence[Any] | None:
     """The running mean and variance, if the node is a norm in training mode, fused or not."""
-    if group := node.meta.get("group"):
+    if group := facts(node).group:
         operands = dict(zip(OPERANDS, node.args, strict=True))
         return (operands["mean"], operands["var"]) if group.is_norm else None
     call = describe(node)
@@ -93,7 +92,7 @@ class _Chain:
 
     def _note(self, node: Node, name: str) -> None:
         self.group.names.append(name)
-        self.group.modules.append(node.meta.get("module"))
+        self.group.modules.append(facts(node).module)
 
     def next_step(self, *kinds: Kind) -> tuple[Node, Call] | None:
         """The last step's only reader, if it is of such a kind and the layer may move to it."""
@@ -106,9 +105,9 @@ class _Chain:
             if call is None or call.kind not in kinds:
                 continue
             if len(readers) > 1:
-                node.meta["left"] = "its input has another reader"
+                facts(node).left = "its input has another reader"
             elif not self._can_move_to(node):
-                node.meta["left"] = "something between the layer and it may write to their tensors"
+                facts(node).left = "something between the layer and it may write to their tensors"
             elif sum(value is last for value in call.args.values()) == 1:
                 return node, call
         return None
@@ -131,7 +130,7 @@ class _Chain:
                     return False
             elif _counts_batches(node):
                 continue
-            elif "group" not in node.meta:
+            elif not facts(node).group:
                 if call is None or (call.in_place and call.input not in made_since):
                     return False
                 if call.kind in (Kind.VIEW, Kind.PERMUTE, Kind.DROPOUT):
@@ -164,7 +163,7 @@ class _Chain:
             geometry = self.group.geometry
             plain = plain and geometry is not None and a["rank"] == geometry.axes + 2
         if not enabled:
-            node.meta["left"] = "folding of norms is switched off"
+            facts(node).left = "folding of norms is switched off"
         elif plain and call.input is self.nodes[-1] and not isinstance(a.get("momentum"), Node):
             tensors.update(norm_weight=a["weight"], norm_bias=a["bias"])
             self.take(
@@ -207,8 +206,9 @@ class _Chain:
         last = self.nodes[-1]
         with graph.inserting_after(last):
             fused = graph.call_function(FusedCall.run, tuple(map(self.operands.get, OPERANDS)))
-        fused.meta.update(group=self.group, frames=self.nodes[0].meta.get("frames", ()))
-        fused.meta["is_pooled"] = _is_pooled(self.operands["input"])
+        known = facts(fused)
+        known.group, known.frames = self.group, facts(self.nodes[0]).frames
+        known.is_pooled = _is_pooled(self.operands["input"])
         last.replace_all_uses_with(fused)
         for node in reversed(self.nodes):
             # Only readers of the rank are left, and the layer's input has the same rank.
@@ -232,11 +232,11 @@ def _layer_chain(node: Node, call: Call, options: Options) -> _Chain | None:
             a.get("output_padding", 0),
         )
         if geometry is None:
-            node.meta["left"] = "its stride, padding, dilation or groups is not a plain constant"
+            facts(node).left = "its stride, padding, dilation or groups is not a plain constant"
             return None
     # A weight that is computed or passed in would only be packed again.
-    policy = node.meta.get("policy") or options.policy()
-    stored = a["weight"].op == "get_attr" or a["weight"].meta.get("parameter", False)
+    policy = facts(node).policy or options.policy()
+    stored = a["weight"].op == "get_attr" or facts(a["weight"]).is_weight
     group = Group(geometry, replace(policy, prepack=policy.prepack and stored))
     chain = _Chain(node, call.name, {name: a[name] for name in OPERANDS[:3]}, group)
     chain.take_norm(options.conv_bn_folding if geometry else options.linear_bn_folding)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch.fx import Graph, Node
 
 from ..ops.quantized_call import Tensors
+from .facts import copy_facts, facts
 from .group import OPERANDS
 from .vocabulary import Kind, describe
 
@@ -15,7 +16,7 @@ _GRID_OF = {"input": "input_grid", "before": "before_grid"}
 
 
 def _static_tensors(node: Node) -> Tensors | None:
-    group = node.meta.get("group")
+    group = facts(node).group
     weight: Any = node.args[1] if group and group.form and group.form.rounding == "static" else None
     return weight and Tensors(*weight)
 
@@ -71,8 +72,10 @@ def hand_over_bytes(graph: Graph) -> None:
         readers = (_readers(node) if _static_tensors(node) else None) or []
         if (common := _common_grid(readers)) is None:
             continue
-        with graph.inserting_before(node):
-            grid = graph.node_copy(common) if common.op == "get_attr" else common
+        grid = common
+        if common.op == "get_attr":
+            with graph.inserting_before(node):
+                copy_facts(common, grid := graph.node_copy(common))
         _set(node, "out_grid", grid)
         for layer, operand, _ in readers:
             _set(layer, _GRID_OF[operand], grid)

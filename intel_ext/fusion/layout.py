@@ -20,6 +20,7 @@ from torch.fx import Graph, Node
 from .. import _C
 from ..ops.fused_call import Policy, Tail
 from ..ops.norm_call import sample_norm
+from .facts import facts
 from .group import OPERANDS
 from .vocabulary import Kind, check, describe, unpack
 
@@ -56,11 +57,11 @@ class _Analysis:
             if call and call.in_place:
                 self.last_write[self.origin[node]] = node
             inputs = node.all_input_nodes
-            if (group := node.meta.get("group")) and group.geometry:
+            if (group := facts(node).group) and group.geometry:
                 self.axes[node] = group.geometry.axes
             elif known := [self.axes[n] for n in inputs if n in self.axes]:
                 self.axes[node] = known[0]
-            stored = node.op == "get_attr" or node.meta.get("parameter")
+            stored = node.op == "get_attr" or facts(node).is_weight
             if not stored and (not inputs or any(n in self.varying for n in inputs)):
                 self.varying.add(node)
 
@@ -78,10 +79,10 @@ class _Analysis:
             blind = self._is_blind(node)
             if not blind:
                 self.restored.update(self.origin[n] for n in private)
-            call, group = self.calls[node], node.meta.get("group")
+            call, group = self.calls[node], facts(node).group
             if group and group.geometry:
                 self.made_private.add(node)
-                leader = leading_residual(node)
+                leader = _leading_residual(node, group.tail)
                 if leader and not self.is_private(leader):
                     self.restored.add(node)
             elif node.target is sample_norm:
@@ -99,13 +100,13 @@ class _Analysis:
 
     def _is_blind(self, node: Node) -> bool:
         """Whether private operands leave no trace that the analysis does not follow."""
-        if group := node.meta.get("group"):
+        if group := facts(node).group:
             operands = dict(zip(OPERANDS, node.args, strict=True))
             readable = (
                 ("input", "before", "after") if group.geometry or group.is_norm else ("input",)
             )
             # A norm's result is laid out as its input is, and stock's as the leading residual.
-            leader = leading_residual(node) if group.is_norm else None
+            leader = _leading_residual(node, group.tail) if group.is_norm else None
             if leader and self.is_private(leader) != self.is_private(node.all_input_nodes[0]):
                 return False
             return not any(
@@ -132,15 +133,14 @@ class _Analysis:
         return call.kind in _IGNORE_LAYOUT
 
     def _erases(self, user: Node, value: Node) -> bool:
-        if group := user.meta.get("group"):
+        if group := facts(user).group:
             return not (group.geometry or group.is_norm) and value not in user.args[1:]
         call = self.calls[user]
         return call is not None and call.kind in _IGNORE_LAYOUT
 
 
-def leading_residual(node: Node) -> Node | None:
+def _leading_residual(node: Node, tail: Tail) -> Node | None:
     """The residual that stock takes the result's layout from, being on the left of its op."""
-    tail = node.meta["group"].tail
     for name, order in (("after", tail.after_order), ("before", tail.before_order)):
         residual = node.args[OPERANDS.index(name)]
         if order == "first" and isinstance(residual, Node):
@@ -170,8 +170,8 @@ def _inherited(
     node: Node, analysis: _Analysis, sources: dict[Node, list[Node]]
 ) -> tuple[Node | None, list[Node]]:
     """What stock lays `node` out by: a leading residual that is not private, and the sources."""
-    group = node.meta.get("group")
-    leader = leading_residual(node) if group else None
+    group = facts(node).group
+    leader = _leading_residual(node, group.tail) if group else None
     if node.target is sample_norm:
         source = node.all_input_nodes[0]
         if not node.args[1]:  # stock's InstanceNorm is always channels-first
@@ -219,7 +219,7 @@ def use_channels_last(graph: Graph) -> None:
     for node in analysis.nodes:
         if node not in analysis.made_private:
             continue
-        if group := node.meta.get("group"):
+        if group := facts(node).group:
             group.policy = replace(group.policy, channels_last=True)
         leader, found = _inherited(node, analysis, sources)
         # A stock op shows in its strides whether it forgot the layout. A group must be told.

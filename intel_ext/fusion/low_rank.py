@@ -7,6 +7,7 @@ import operator
 
 from torch.fx import Graph, Node
 
+from .facts import copy_source
 from .vocabulary import Kind, describe, is_number, stored_tensor
 
 # A factor outside these could take the middle out of fp16's range.
@@ -38,7 +39,7 @@ def scale_low_rank_paths(graph: Graph) -> None:
         if _LEAST_FACTOR <= abs(factor) <= _LARGEST_FACTOR:
             with graph.inserting_before(layer):
                 scaled = graph.call_function(operator.mul, (layer.args[0], factor))
-            scaled.meta.update({k: v for k, v in node.meta.items() if k in ("module", "frames")})
+            copy_source(node, scaled)
             layer.update_arg(0, scaled)
             node.replace_all_uses_with(layer)
             graph.erase_node(node)

@@ -10,6 +10,7 @@ import torch
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx import Graph, Node
 
+from .facts import facts
 from .group import OPERANDS
 from .vocabulary import Kind, describe
 
@@ -19,7 +20,7 @@ _HARMLESS |= {"relu", "relu6", "leaky_relu", "gelu", "silu", "sigmoid", "hardsig
 
 
 def _tolerates(user: Node, value: Node, narrow: set[Node]) -> bool:
-    if group := user.meta.get("group"):
+    if group := facts(user).group:
         # A norm's result has the dtype of its operands, which a slope must have too.
         if group.is_norm and (user not in narrow or group.tail.activation == "prelu"):
             return False
@@ -40,7 +41,7 @@ def _tolerates(user: Node, value: Node, narrow: set[Node]) -> bool:
 
 
 def _is_gate(node: Node) -> bool:
-    if group := node.meta.get("group"):
+    if group := facts(node).group:
         return group.names[-1] in ("sigmoid", "hardsigmoid")
     call = describe(node)
     return call is not None and call.name in ("sigmoid", "hardsigmoid")
@@ -62,7 +63,7 @@ def keep_narrow(graph: Graph) -> None:
 
     narrowed: set[Node] = set()  # by us, and not by the model
     for node in graph.nodes:
-        group = node.meta.get("group")
+        group = facts(node).group
         if group:
             is_fed = node.args[0] in narrowed
             group.policy = replace(group.policy, narrow=node in narrow, narrow_input=is_fed)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from ..ops.norm_call import sample_norm
+from .facts import copy_source
 from .vocabulary import Kind, bind, describe, epilogue_activation, follows_directly, is_number
 
 _AFFINE = {"weight": None, "bias": None}
@@ -57,7 +58,7 @@ def fuse_sample_norms(graph: Graph) -> None:
                 last, tail = reader, (*found, call.args["weight"] if found[0] == "prelu" else None)
         with graph.inserting_before(last):
             fused = graph.call_function(sample_norm, (*norm, *tail))
-        fused.meta.update({k: v for k, v in node.meta.items() if k in ("module", "frames")})
+        copy_source(node, fused)
         last.replace_all_uses_with(fused)
         for old in dict.fromkeys((last, node)):
             graph.erase_node(old)

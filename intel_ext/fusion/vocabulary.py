@@ -20,6 +20,7 @@ from torch.fx import Node
 
 from ..ops.norm_call import sample_norm
 from ..ops.quantized_call import quantized_layer
+from .facts import facts
 
 
 class Kind(Enum):
@@ -237,8 +238,9 @@ def is_number(value: object) -> bool:
 
 def stored_tensor(value: object) -> torch.Tensor | None:
     """The model's tensor that the node reads, or Dynamo's example of its value, if one is known."""
-    meta = value.meta if isinstance(value, Node) else {}
-    tensor = meta["read"]() if "read" in meta else meta.get("example_value")
+    if not isinstance(value, Node):
+        return None
+    tensor = read() if (read := facts(value).read) else value.meta.get("example_value")
     return tensor if isinstance(tensor, torch.Tensor) else None
 
 
@@ -248,6 +250,22 @@ def follows_directly(first: Node, second: Node) -> bool:
     while node.op == "get_attr":
         node = node.next
     return node is second
+
+
+def stands_alone(steps: set[Node], last: Node) -> bool:
+    """Whether nothing else reads the steps before `last`, or could write between them."""
+    if any(step.users.keys() - steps for step in steps - {last}):
+        return False
+    node, left = last, len(steps)
+    while left:
+        if node in steps:
+            left -= 1
+        elif node.op != "get_attr":
+            call = describe(node)
+            if call is None or call.in_place or call.kind is Kind.BATCH_NORM:
+                return False
+        node = node.prev
+    return True
 
 
 def bind(node: Node, parameters: dict[str, Any] | None) -> dict[str, Any] | None:

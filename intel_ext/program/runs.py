@@ -11,6 +11,7 @@ import torch
 from torch.fx import Graph, Node
 
 from .. import _C
+from ..fusion.facts import facts
 from ..fusion.vocabulary import unpack
 from .layers import layer
 from .spellings import spelling_of
@@ -90,7 +91,8 @@ class _OpenRun:
 
     def take(self, node: Node) -> bool:
         mark, inputs = self.builder.native.mark(), len(self.inputs)
-        self.builder.native.set_label(node.meta.setdefault("label", next(_labels)))
+        facts(node).label = label = next(_labels)
+        self.builder.native.set_label(label)
         try:
             self.values[node] = value = self._lower(node)
         except (NeedsPython, TypeError):  # the latter for arguments that a spelling does not take
@@ -111,7 +113,7 @@ class _OpenRun:
             require(source in self.values or self.types[source] is Type.SHAPE)
         args = self._argument(node.args)
         kwargs = {name: self._argument(value) for name, value in node.kwargs.items()}
-        if group := node.meta.get("group"):
+        if group := facts(node).group:
             return layer(self.builder, group, *args)
         value = spelling_of(node.target)(self.builder, *args, **kwargs)
         # Torch gives several results as a named tuple.

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 import torchvision
-from blocks import block, image, ops_run, steps
+from blocks import block, image, ops_run, runs_our_kernels, steps
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import DTYPES, assert_close, assert_same
@@ -234,6 +235,22 @@ def test_a_frozen_norm_broadcasts_and_promotes_as_written(no_grad):
 def test_a_frozen_norm_reads_its_input_before_a_write_to_it(no_grad):
     model, x = with_norm(Interrupted), image()
     assert_same(intel_ext.optimize(model)(x), model(x))
+
+
+def test_a_frozen_norm_reads_its_statistics_before_a_norm_in_training_updates_them(no_grad):
+    def forward(self, x):
+        y, bn = self.a(x), self.bn
+        w, b, m, v = (
+            t.view(1, -1, 1, 1) for t in (bn.weight, bn.bias, bn.running_mean, bn.running_var)
+        )
+        scaled = w * (y - m) / (v + 1e-5).sqrt()
+        updated = F.batch_norm(x, bn.running_mean, bn.running_var, training=True)
+        return scaled + b, updated
+
+    model, x = block(forward), image() + 3
+    optimized = intel_ext.optimize(model)
+    assert_same(optimized(x), model(x))
+    assert runs_our_kernels(optimized, x)
 
 
 def test_our_frozen_norm_loads_a_batch_norm():

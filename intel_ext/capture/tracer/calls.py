@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from ... import _C
+from ...fusion.facts import facts
 from ...inspection.reach import within_reach
 from ..guards import Guard
 from . import attributes, bytecode, library, stock
@@ -65,7 +66,7 @@ def _passed(args: Any, kwargs: Any) -> list[Any]:
 
 
 def _may_be_none(value: Any) -> bool:
-    return is_value(value) and "may_be_none" in computed_of(value).node.meta
+    return is_value(value) and facts(computed_of(value).node).may_be_none
 
 
 def _is_opaque(value: Any) -> bool:
@@ -235,7 +236,7 @@ class Caller:
             # The graph has no handlers, so they must have had nothing of it to catch.
             node = before.last.next
             while scan.tried_lines and node.op != "root":
-                if any(c is code and line in scan.tried_lines for c, line in node.meta["frames"]):
+                if any(c is code and line in scan.tried_lines for c, line in facts(node).frames):
                     raise Decline("uses `try`")
                 node = node.next
             self._check_tests(scan, before)
@@ -347,7 +348,7 @@ class Caller:
             raise Decline(f"calls a {type(module).__name__} that {reason}")
         self.arguments.commit()
         node = recording.node("call_module", "child", args, kwargs)
-        node.meta.update(callee=module, left=f"it {reason}")
+        facts(node).callee, facts(node).left = module, f"it {reason}"
         recording.state.is_reversible = False
         recording.state.untraced_calls += 1
         return may_be_none(Unknown(Computed(recording, node, None, is_outside=True)))

@@ -4,11 +4,6 @@ A question about a computed value is answered by its example. Its *kind* (dtype,
 class) follows from the kinds of the inputs and weights upstream, which are then guarded. Any other
 answer leaves a *check* in the graph. A call whose check fails starts again, so no check may follow
 a node that cannot be taken back.
-
-Nodes have the innermost module in `meta["module"]`, weakly, and the traced code's frames in
-`meta["frames"]`. A `get_attr` node's tensor comes from `meta["read"]()`, or faster, if they are
-there, from `meta["entries"]` (None for the root's `__dict__`) and `meta["key"]`. A `call_module`
-node has the child in `meta["callee"]`.
 """
 
 import dataclasses
@@ -26,6 +21,7 @@ from torch import nn
 from torch.fx import Graph, Node
 
 from ... import _C
+from ...fusion.facts import facts
 from ...fusion.vocabulary import Kind, check, describe, is_native_op
 from ..effects import Effects, effects_of
 from ..guards import Guard
@@ -210,7 +206,8 @@ class Recording:
         args, kwargs = map_values(lambda v: computed_of(v).node, (tuple(args), kwargs or {}))
         node = self.graph.create_node(op, target, args, kwargs, name="value")
         if self.modules:
-            node.meta.update(module=weakref.ref(self.modules[-1]), frames=traced_frames())
+            known = facts(node)
+            known.module, known.frames = weakref.ref(self.modules[-1]), traced_frames()
         return node
 
     def record(self, target: Any, args: Any, kwargs: Any, given: Effects | None = None) -> Computed:
@@ -220,7 +217,6 @@ class Recording:
         name = target if type(target) is str else target.__name__
         if (effects := given or effects_of(node)) is None:
             raise Decline(f"calls `{name}`")
-        node.meta["effects"] = effects
         operands: list[Computed] = []
         map_values(lambda value: operands.append(computed_of(value)), (tuple(args), kwargs))
         if effects.writes and not (args and is_value(args[0])):
@@ -231,7 +227,7 @@ class Recording:
 
         example = None
         if all(operand.example for operand in operands):
-            example = self._example(node, (tuple(args), kwargs), operands, is_irreversible)
+            example = self._example(node, (tuple(args), kwargs), operands, effects, is_irreversible)
         sources = [written] if written else [] if effects.is_fresh else operands
         return Computed(
             self,
@@ -243,7 +239,12 @@ class Recording:
         )
 
     def _example(
-        self, node: Node, arguments: Any, operands: list[Computed], is_irreversible: bool
+        self,
+        node: Node,
+        arguments: Any,
+        operands: list[Computed],
+        effects: Effects,
+        is_irreversible: bool,
     ) -> Example | None:
         if self._examples is None:
             return Example()
@@ -255,7 +256,7 @@ class Recording:
             kept = {name: value for name, value in kwargs.items() if name != "dropout_p"}
             return self._examples.later(node.target, args[:4], kept)
         call = describe(node)
-        is_like_input = node.meta["effects"].writes or (call and call.kind is Kind.BATCH_NORM)
+        is_like_input = effects.writes or (call and call.kind is Kind.BATCH_NORM)
         if operands and (is_like_input or "dropout" in getattr(node.target, "__name__", "")):
             return self._examples.later("clone", (operands[0].example,), {})
         return None
@@ -307,9 +308,9 @@ class Recording:
             if (node := pending.pop()) not in self._kind_is_guarded:
                 self._kind_is_guarded.add(node)
                 pending += node.all_input_nodes
-                if guard := node.meta.get("guard"):
-                    kind = _C.TensorKind(node.meta["read"]())
-                    self.guard(dataclasses.replace(guard, expected=kind, structural=True))
+                if (known := facts(node)).read:
+                    kind = _C.TensorKind(known.read())
+                    self.guard(dataclasses.replace(known.guard, expected=kind, structural=True))
 
     def _assume(self, guesses: Sequence[Any]) -> Any:
         place = (*traced_frames()[-1:], tuple(guesses))

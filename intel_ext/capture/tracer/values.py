@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
+from ...fusion.facts import facts
 from ...fusion.vocabulary import unpack
 from ..effects import Effects
 from . import bytecode, stock
@@ -215,7 +216,7 @@ class Method:
 
 
 def may_be_none(value: Unknown) -> Unknown:
-    computed_of(value).node.meta["may_be_none"] = True
+    facts(computed_of(value).node).may_be_none = True
     _recording(value).state.may_be_none += 1
     return value
 

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from ... import _C
+from ...fusion.facts import facts
 from ...inspection.reach import are_same
 from ..guards import Guard, expectation
 from .decline import Decline
@@ -86,14 +87,15 @@ class World:
             return self.wrap(value, str(key))
 
         node = self.recording.node("get_attr", "tensor")
+        known = facts(node)
+        known.guard = guard
         if owner is None:
-            node.meta.update(entries=entries, key=key, read=functools.partial(entries.get, key))
+            known.entry, known.read = (entries, key), functools.partial(entries.get, key)
         elif owner is self._root:
-            read = functools.partial(getattr, weakref.proxy(owner), key)
-            node.meta.update(entries=None, key=key, read=read)
+            known.entry = None, key
+            known.read = functools.partial(getattr, weakref.proxy(owner), key)
         else:
-            node.meta["read"] = lambda: vars(owner).get(key)  # its `__dict__` may be replaced
-        node.meta["guard"] = guard
+            known.read = lambda: vars(owner).get(key)  # its `__dict__` may be replaced
         return Tensor(Computed(self.recording, node, Example(value), True, is_outside=True))
 
     def note_read(self, owner: object, name: str) -> None:
