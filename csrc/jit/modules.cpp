@@ -13,11 +13,16 @@ namespace {
 using c10::ClassTypePtr;
 using torch::jit::Function;
 
+struct Origin {
+  std::weak_ptr<c10::ClassType> stock;
+  Options options;
+};
+
 // By the fused class, so that a module's copies find theirs too. A compilation unit owns both.
-struct StockClasses {
+struct Origins {
   std::mutex mutex;
-  std::map<std::weak_ptr<c10::ClassType>, std::weak_ptr<c10::ClassType>, std::owner_less<>> of;
-} stock_classes;
+  std::map<std::weak_ptr<c10::ClassType>, Origin, std::owner_less<>> of;
+} origins;
 
 // Copies a method or hook of the class `from` for the class `to`.
 Function* copy_function(Function& function, const ClassTypePtr& from, const ClassTypePtr& to) {
@@ -84,19 +89,26 @@ void fuse_module(const torch::jit::Module& module, const Options& options) {
   for (Function* method : fused->methods())
     fuse_method(torch::jit::toGraphFunction(*method).graph(), module, options);
   set_class(module, fused);
-  const std::lock_guard lock(stock_classes.mutex);
-  std::erase_if(stock_classes.of, [](const auto& entry) { return entry.first.expired(); });
-  stock_classes.of[fused] = stock;
+  const std::lock_guard lock(origins.mutex);
+  std::erase_if(origins.of, [](const auto& entry) { return entry.first.expired(); });
+  origins.of[fused] = {stock, options};
 }
 
 bool unfuse_module(const torch::jit::Module& module) {
-  const std::lock_guard lock(stock_classes.mutex);
-  const auto found = stock_classes.of.find(module.type());
-  if (found == stock_classes.of.end()) return false;
-  const ClassTypePtr stock = found->second.lock();
+  const std::lock_guard lock(origins.mutex);
+  const auto found = origins.of.find(module.type());
+  if (found == origins.of.end()) return false;
+  const ClassTypePtr stock = found->second.stock.lock();
   copy_missing_methods(module.type(), stock);  // those that `define` has added since
   set_class(module, stock);
   return true;
+}
+
+std::optional<Options> options_of(const torch::jit::Module& module) {
+  const std::lock_guard lock(origins.mutex);
+  const auto found = origins.of.find(module.type());
+  if (found == origins.of.end()) return {};
+  return found->second.options;
 }
 
 std::optional<torch::jit::Module> stock_twin(const torch::jit::Module& module) {

@@ -32,6 +32,7 @@ void fuse_as_executor(const std::shared_ptr<torch::jit::Graph>& graph,
 // the same object, with the same attributes and children.
 INTEL_EXT_API void fuse_module(const torch::jit::Module& module, const Options& options);
 INTEL_EXT_API bool unfuse_module(const torch::jit::Module& module);  // whether it was fused
+INTEL_EXT_API std::optional<Options> options_of(const torch::jit::Module& module);  // if it is
 
 // A module with the same attributes whose methods run on stock ops, even where the executor fuses.
 // None if its stock graphs hold our ops, as a trace of an optimized model does.

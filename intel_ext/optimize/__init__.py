@@ -1,8 +1,9 @@
 """`optimize` and `restore`: arguments, copying and the order of steps."""
 
-import contextlib
 import dataclasses
 import inspect
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Literal, TypeVar, overload
 
 import torch
@@ -177,10 +178,6 @@ def _optimize(
     if not inplace:
         _check_not_shared(model)
         model = copy_model(model, memo)
-    elif sample_input is not None and any(map(is_captured, model.modules())):
-        # Unlike a block's, a graph's earlier settings cannot be put back after a failure.
-        with contextlib.suppress(CopyRefused):
-            apply_options(copy_model(model, {}), options, sample_input)
     apply_options(model, options, sample_input)
     if optimizer is None:
         return model
@@ -293,8 +290,20 @@ def _install(module: nn.Module, options: Options, seen: dict[int, bool]) -> bool
     return seen[id(module)]
 
 
+def _steps_to_reinstall(model: nn.Module) -> Iterator[Callable[[], object]]:
+    """What undoes `_remove_runners`."""
+    for module in model.modules():
+        if block := runner.runner_of(module):
+            yield partial(runner.install, module, block.options)
+        if exported := program.program_of(module):
+            yield partial(program.install, module, exported.options)
+    for script in torchscript.outermost(model):
+        if options := torchscript.options_of(script):
+            yield partial(torchscript.fuse, script, options)
+
+
 def apply_options(model: nn.Module, options: Options | None, sample_input: Any = None) -> None:
-    earlier = [(module, found) for module in model.modules() if (found := runner.runner_of(module))]
+    earlier = list(_steps_to_reinstall(model))
     _remove_runners(model)
     if options is None:
         return
@@ -309,6 +318,6 @@ def apply_options(model: nn.Module, options: Options | None, sample_input: Any =
         rehearse(model, *as_arguments(sample_input))
     except Exception as error:
         _remove_runners(model)
-        for module, found in earlier:
-            runner.install(module, found.options)
+        for step in earlier:
+            step()
         raise ValueError(f"optimize: the model failed on sample_input: {error}") from error

@@ -84,6 +84,11 @@ def fuse(script: Any, options: Options) -> None:
     state["_concrete_type"] = _type_of(script)
 
 
+def options_of(script: Any) -> Options | None:
+    """Those that it was fused with, as far as the pass reads them."""
+    return Options(**found) if (found := _C.script_options(script._c)) else None
+
+
 def unfuse(script: Any) -> None:
     if not _C.unfuse_script(script._c):
         return

@@ -80,7 +80,7 @@ def test_bad_arguments_are_named_and_change_nothing(no_grad, args, keywords, err
 )
 def test_a_bad_sample_leaves_an_optimized_model_as_it_was(no_grad, form):
     x = image()
-    model = copy.deepcopy(optimize(form(net(), x), dtype=BF16))
+    model = copy.deepcopy(optimize(form(net(), x), dtype=BF16, conv_bn_folding=False))
     expected = model(x)
     with pytest.raises(ValueError, match="failed on sample_input"):
         optimize(model, inplace=True, sample_input=torch.ones(3))
