@@ -1,5 +1,6 @@
 """IPEX's attention over packed sequences and over its two kinds of cache, in stock ops."""
 
+import inspect
 import itertools
 import math
 from typing import Any
@@ -238,12 +239,12 @@ def indirect_access_kv_cache_attention(
 
 class IndirectAccessKVCacheAttention(nn.Module):
     apply_function = staticmethod(indirect_access_kv_cache_attention)
+    _signature = inspect.signature(indirect_access_kv_cache_attention)
 
     def __init__(self, text_max_length: int = 2048) -> None:
         super().__init__()
         self.text_max_length = text_max_length
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if len(args) <= 10:  # the eleventh
-            kwargs.setdefault("text_max_length", self.text_max_length)
-        return self.apply_function(*args, **kwargs)
+        call = self._signature.bind(*args, **kwargs)
+        return self.apply_function(**{"text_max_length": self.text_max_length, **call.arguments})
