@@ -18,9 +18,8 @@ from ..inspection.rehearsal import as_arguments, rehearse
 from ..nn.fused import FusedLayer, check_dtype
 from ..optim.fused_step import set_fused_step
 from . import defaults, torchscript
-from .copying import copy_model
+from .copying import check_not_shared, copy_model
 from .copying.optimizers import check_belongs, copy_optimizer
-from .copying.refusal import CopyRefused
 from .pipelines import change_models, is_pipeline
 from .weights import move_out_of_files, own_weights
 
@@ -176,7 +175,7 @@ def _optimize(
         inplace = optimizer is not None
     memo: dict[int, Any] = {}
     if not inplace:
-        _check_not_shared(model)
+        check_not_shared(model)
         model = copy_model(model, memo)
     apply_options(model, options, sample_input)
     if optimizer is None:
@@ -240,12 +239,6 @@ def check_skip_padding(caller: str, model: nn.Module, value: object) -> bool:
     if value and isinstance(model, torch.jit.ScriptModule):
         raise ValueError(f"{caller}: a script module cannot hold skip_padding: pass the model")
     return value
-
-
-def _check_not_shared(model: nn.Module) -> None:
-    for name, p in model.named_parameters():
-        if _C.is_plain_tensor(p) and p.is_cpu and p.requires_grad and p.is_shared():
-            raise CopyRefused(f"{name!r} is in shared memory, where other processes may train it")
 
 
 def _is_on(level: str, name: str, value: object) -> bool:

@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import nn
 
-from .copying import copy_model
+from .copying import check_not_shared, copy_model
+from .copying.untrained import watch_optimizers
 
 _CLASSES = (
     ("transformers.pipelines.base", "Pipeline"),
@@ -37,7 +38,10 @@ def change_models(verb: Callable[..., nn.Module], call: BoundArguments) -> Any:
     if not call.arguments.get("inplace"):
         # At once, so that what they share with each other and with the pipeline stays shared.
         memo: dict[int, Any] = {}
-        copy_model(models, memo)
+        check_not_shared(models)
+        # The list's own watch ends with the list.
+        for model, duplicate in zip(models, copy_model(models, memo), strict=True):
+            watch_optimizers(model, duplicate)
         pipeline = copy.deepcopy(pipeline, memo)
         call.arguments["inplace"] = True
     for model in _models_of(pipeline):

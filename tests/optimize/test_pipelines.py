@@ -1,5 +1,7 @@
 """Things that hold models."""
 
+import gc
+
 import diffusers
 import pytest
 import torch
@@ -58,6 +60,23 @@ def test_what_a_pipelines_models_share_stays_shared():
     fast = intel_ext.optimize(stock)
     assert fast.second.weight is fast.first[0].weight is not stock.second.weight
     assert fast.layers[0] is fast.first[0]
+
+
+def test_an_optimizer_that_is_left_on_the_original_pipeline_raises():
+    stock = Pair()
+    optimizer = torch.optim.SGD(stock.first.parameters())
+    fast = intel_ext.optimize(stock)
+    gc.collect()
+    fast.first(torch.ones(4)).sum().backward()
+    with pytest.raises(RuntimeError, match="trains nothing"):
+        optimizer.step()
+
+
+def test_a_pipeline_in_shared_memory_is_not_copied():
+    stock = Pair()
+    stock.second.share_memory()
+    with pytest.raises(ValueError, match="in shared memory"):
+        intel_ext.optimize(stock)
 
 
 def test_one_sample_for_several_models_is_refused():

@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from ... import _C
 from ...inspection.reach import hook_tables, own_dict, parts, weak_target, within_reach
 from ..torchscript import copy_script
 from . import hooks, tensors
@@ -34,6 +35,12 @@ def _by_name(root: object) -> dict[str, Any]:
         return {}
     kinds = root.named_modules, root.named_parameters
     return {name: part for named in kinds for name, part in named(remove_duplicate=False)}
+
+
+def check_not_shared(model: nn.Module) -> None:
+    for name, p in model.named_parameters():
+        if _C.is_plain_tensor(p) and p.is_cpu and p.requires_grad and p.is_shared():
+            raise CopyRefused(f"{name!r} is in shared memory, where other processes may train it")
 
 
 def copy_model(model: Model, memo: Memo, replaced: Mapping[nn.Module, nn.Module] = {}) -> Model:
