@@ -9,39 +9,67 @@ import numpy as np
 import torch
 from torch import Tensor
 
-
-def tensors_in(value: object, holders: tuple[int, ...] = ()) -> Iterator[Tensor]:
-    """A model's outputs. Numbers and arrays come as tensors, and a cache of keys is left out."""
-    items: Iterable[object] = ()
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, np.ndarray) and value.dtype.kind == "f":
-        yield torch.from_numpy(value.astype(float))
-    elif _are_floats(value):
-        yield torch.tensor(value, dtype=torch.float64)
-    elif isinstance(value, Mapping):
-        items = value.values()
-    elif isinstance(value, tuple | list):
-        items = value
-    elif dataclasses.is_dataclass(value):
-        items = [getattr(value, field.name) for field in dataclasses.fields(value)]
-    elif not (callable(value) or ismodule(value) or hasattr(value, "get_seq_length")):
-        # Such as a distribution. Its own numbers are settings or timings.
-        items = [v for v in getattr(value, "__dict__", {}).values() if not _are_floats(v)]
-    for item in items if id(value) not in holders else ():
-        yield from tensors_in(item, (*holders, id(value)))
+_MOST_AXES = 32  # a list may hold itself
 
 
-def _are_floats(value: object) -> bool:
-    items = value if isinstance(value, tuple | list) and value else [value]
-    return all(isinstance(item, float | np.floating) for item in items)
+def _shape_of_floats(value: object, depth: int = 0) -> tuple[int, ...] | None:
+    """None unless it is a float, or lists of them such as `tolist` gives."""
+    if isinstance(value, float | np.floating):
+        return ()
+    if not isinstance(value, tuple | list) or not value or depth == _MOST_AXES:
+        return None
+    shape = _shape_of_floats(value[0], depth + 1)
+    if shape is None or any(_shape_of_floats(item, depth + 1) != shape for item in value[1:]):
+        return None
+    return len(value), *shape
+
+
+def _attributes(value: object) -> list[object]:
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name) for field in dataclasses.fields(value)]
+    if callable(value) or ismodule(value) or hasattr(type(value), "get_seq_length"):
+        return []
+    return [*getattr(value, "__dict__", {}).values()]  # of a distribution, say
+
+
+def tensors_in(outputs: object, with_numbers: bool = False) -> Iterator[Tensor]:
+    """A model's outputs, without a cache of keys. Arrays and lists of floats come as tensors.
+
+    A single float among them may be a setting or a timing, and counts only `with_numbers`.
+    """
+    objects: set[int] = set()  # each is walked once
+
+    def walk(value: object, holders: tuple[int, ...]) -> Iterator[Tensor]:
+        items: Iterable[object] = ()
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, np.ndarray) and value.dtype.kind == "f":
+            yield torch.from_numpy(value.astype(float))
+        elif (shape := _shape_of_floats(value)) is not None:
+            if shape or with_numbers or not holders:
+                yield torch.tensor(value, dtype=torch.float64)
+        elif isinstance(value, Mapping):
+            items = value.values()
+        elif isinstance(value, tuple | list):
+            items = value
+        elif id(value) not in objects:
+            objects.add(id(value))
+            items = _attributes(value)
+        for item in items if id(value) not in holders else ():
+            yield from walk(item, (*holders, id(value)))
+
+    return walk(outputs, ())
 
 
 def _largest(
-    measure: Callable[[Tensor, Tensor], float], actual: object, expected: object
+    measure: Callable[[Tensor, Tensor], float],
+    actual: object,
+    expected: object,
+    with_numbers: bool = False,
 ) -> float | None:
     """Over the finite elements of each floating-point output."""
-    errors, found, wanted = [], [*tensors_in(actual)], [*tensors_in(expected)]
+    errors = []
+    found, wanted = ([*tensors_in(side, with_numbers)] for side in (actual, expected))
     if len(found) != len(wanted):
         return math.inf
     for ours, theirs in zip(found, wanted, strict=True):
@@ -76,6 +104,6 @@ def _rms(ours: Tensor, theirs: Tensor) -> float:
     return _ratio(torch.dist(ours, theirs), theirs.where(counts, 0).norm())
 
 
-def relative_rms(actual: object, expected: object) -> float | None:
+def relative_rms(actual: object, expected: object, with_numbers: bool = False) -> float | None:
     """Likewise, the largest of the RMS errors, each relative to its output's RMS."""
-    return _largest(_rms, actual, expected)
+    return _largest(_rms, actual, expected, with_numbers)

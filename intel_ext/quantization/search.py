@@ -32,6 +32,7 @@ _MARGIN = 0.9
 # A coarser recipe must gain more than timing's noise.
 _LEAST_GAIN = 1.03
 _ROUNDS = 3
+_REPEATABLE = 1e-5
 # For finding what each layer adds to the error. A large model's layers are tried in groups.
 _PROBING_SECONDS = 8
 _FEWEST_GROUPS = 6
@@ -116,8 +117,11 @@ class Search:
         progress("trying the float model")
         self._float = self.make(Recipe())
         self._expected = [self._first_call(index) for index in range(len(batches))]
-        if not metric and relative_rms(self._expected, self._expected) is None:
+        if not metric and all(relative_rms(each, each) is None for each in self._expected):
             raise ValueError(f"{caller}: the model returns no floats to compare: pass a metric")
+        # Single floats among the outputs are results, unless they drift as timings do.
+        drift = relative_rms(self._first_call(0), self._expected[0], with_numbers=True)
+        self._counts_numbers = (drift or 0) < _REPEATABLE
         self._score = float(metric(self._float)) if metric else 0.0
         if not math.isfinite(self._score):
             raise ValueError(f"{caller}: the metric of the float model is {self._score}")
@@ -139,8 +143,12 @@ class Search:
         if self._metric:
             lost = self._score - float(self._metric(model))
             return lost / max(abs(self._score), math.ulp(0)) if math.isfinite(lost) else math.inf
-        pairs = zip(self._batches, self._expected, strict=True)
-        return max(relative_rms(_answer(model, batch), wanted) or 0 for batch, wanted in pairs)
+        return max(
+            self._distance(_answer(model, batch), i) for i, batch in enumerate(self._batches)
+        )
+
+    def _distance(self, result: Any, batch: int) -> float:
+        return relative_rms(result, self._expected[batch], self._counts_numbers) or 0
 
     def make(self, recipe: Recipe) -> nn.Module:
         model = cast(nn.Module, optimize(self._model, recipe.dtype, **switches_of(self._model)))
@@ -221,7 +229,7 @@ class Search:
             try:
                 with context.observed(context.run_as_stock):  # or each hook would cost a trace
                     result = _answer(self._float, self._batches[-1], products)
-                return min(relative_rms(result, self._expected[-1]) or 0, 1e6) ** 2
+                return min(self._distance(result, -1), 1e6) ** 2
             finally:
                 for hook in hooks:
                     hook.remove()

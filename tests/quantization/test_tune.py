@@ -1,5 +1,7 @@
 """`tune`, and IPEX's `autotune`. Time is played by a count of bytes, so that no test is timed."""
 
+import time
+
 import pytest
 import torch
 from quantizing import schemes
@@ -154,7 +156,12 @@ def test_autotune_takes_a_decorated_forward_and_a_list_of_alphas():
 
 @pytest.mark.parametrize(
     "hold",
-    [lambda y: torch.distributions.Normal(y, 1), torch.Tensor.tolist, torch.Tensor.numpy],
+    [
+        lambda y: torch.distributions.Normal(y, 1),
+        torch.Tensor.tolist,
+        torch.Tensor.numpy,
+        lambda y: {"score": y[0, 0].item()},
+    ],
 )
 def test_an_output_counts_whatever_holds_it(hold):
     class Policy(nn.Sequential):
@@ -162,6 +169,51 @@ def test_an_output_counts_whatever_holds_it(hold):
             return hold(super().forward(x)), x.mean()
 
     assert not schemes(intel_ext.tune(Policy(*mlp()), batches(1), 1e-4))
+
+
+def returning(outputs):
+    class Model(nn.Sequential):
+        def forward(self, x):
+            return outputs(super().forward(x))
+
+    return Model(*mlp())
+
+
+def test_a_constant_beside_labels_is_nothing_to_compare():
+    with pytest.raises(ValueError, match="pass a metric"):
+        intel_ext.tune(returning(lambda y: {"labels": y.argmax(1), "threshold": 0.5}), batches(1))
+
+
+def test_a_timing_among_the_outputs_is_no_error():
+    start = time.perf_counter()
+    model = returning(lambda y: {"logits": y, "seconds": time.perf_counter() - start})
+    trial, _ = search.Search("tune", model, batches(1), 0.05, None).attempt(
+        search.Recipe(torch.float16)
+    )
+    assert trial.qualifies
+    assert intel_ext.explain(intel_ext.optimize(model), *batches(1)).difference < 1e-4
+
+
+def test_nested_lists_have_the_error_of_their_tensor():
+    exact = torch.randn(256, 1).double()
+    near = exact + 1e-3 * torch.randn(256, 1)
+    assert relative_rms(near.tolist(), exact.tolist()) == relative_rms(near, exact)
+
+
+def test_outputs_may_be_linked_or_answer_to_any_name():
+    class Cell:
+        def __getattr__(self, name):
+            if name.startswith("__"):
+                raise AttributeError(name)
+            raise KeyError(name)
+
+    def cells(value):
+        made = [Cell() for _ in range(20)]
+        for cell in made:
+            cell.neighbours, cell.value = list(made), torch.tensor(value)
+        return made
+
+    assert relative_rms(cells(3.0), cells(2.0)) == 0.5
 
 
 def test_an_infinite_score_does_not_win():
