@@ -145,6 +145,28 @@ def test_the_mean_of_a_large_even_image_is_accurate(target):
     check(torch.mean, x.contiguous(memory_format=torch.channels_last), (2, 3))
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_each_override_takes_ordinary_operands(target, dtype):
+    """`check` alone would pass if they all declined."""
+    x, gate = tensor([2, 16, 9, 9], "channels_last", dtype), torch.rand(2, 16, 1, 1).to(dtype)
+    left, right, bias = (torch.randn(shape).to(dtype) for shape in ((40, 50), (50, 60), (60,)))
+    for kernel, function, *arguments in [
+        ("product", torch.mm, left, right),
+        ("product", torch.bmm, left[None], right[None]),
+        ("product", torch.addmm, bias, left, right),
+        ("product", aten._addmm_activation, bias, left, right),
+        ("row_norm", F.layer_norm, left, [50]),
+        ("row_softmax", torch.softmax, left, -1),
+        ("group_norm", F.group_norm, x.contiguous(), 4),
+        ("pool", torch.mean, x, (2, 3)),
+        ("pool", F.adaptive_avg_pool2d, x, 1),
+        ("gate", torch.mul, x, gate),
+        ("gate", torch.mul, gate, x),
+    ]:
+        assert f"intel_ext::{kernel}" in ops_run(live, function, *arguments), function
+    assert "intel_ext::bernoulli" in ops_run(live, left.clone().bernoulli_, 0.5)
+
+
 def cases():
     x, heads = tensor([2, 16, 9, 9], "channels_last"), torch.randn(1, 2, 40, 8)
     left, right = torch.randn(40, 50), torch.randn(50, 60)

@@ -70,3 +70,11 @@ def test_the_transcription_runs_whispers_pipeline():
     result = run(EXAMPLES / "transcription.py", "--model", "openai/whisper-tiny")
     assert result.returncode == 0, result.stderr
     assert "Transcribed in" in result.stdout
+
+
+@pytest.mark.full  # it downloads a model
+def test_the_detector_finds_the_cup_both_ways(tmp_path):
+    result = run(EXAMPLES / "detect.py", "--output", tmp_path / "drawn.png")
+    assert result.returncode == 0, result.stderr
+    assert all("cup" in part for part in result.stdout.split("optimized:"))
+    assert (tmp_path / "drawn.png").exists()
