@@ -64,10 +64,8 @@ def plan_graph_module(module: GraphModule, options: Options) -> Plan:
         if node.op == "get_attr":
             known.read = functools.partial(_read, root, str(node.target))
         elif node.op == "call_module":
-            known.callee, known.left = (
-                module.get_submodule(str(node.target)),
-                "it is called as it is",
-            )
+            known.callee = module.get_submodule(str(node.target))
+            known.left = "it is called as it is"
         elif node.op == "placeholder":
             known.is_weight = isinstance(node.meta.get("example_value"), nn.Parameter)
     _fix_floats(graph)

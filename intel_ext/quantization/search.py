@@ -32,6 +32,7 @@ _MARGIN = 0.9
 # A coarser recipe must gain more than timing's noise.
 _LEAST_GAIN = 1.03
 _ROUNDS = 3
+# Two calls of the float model agree within this, unless an output is a timing or the like.
 _REPEATABLE = 1e-5
 # For finding what each layer adds to the error. A large model's layers are tried in groups.
 _PROBING_SECONDS = 8
@@ -119,9 +120,7 @@ class Search:
         self._expected = [self._first_call(index) for index in range(len(batches))]
         if not metric and all(relative_rms(each, each) is None for each in self._expected):
             raise ValueError(f"{caller}: the model returns no floats to compare: pass a metric")
-        # Single floats among the outputs are results, unless they drift as timings do.
-        drift = relative_rms(self._first_call(0), self._expected[0], with_numbers=True)
-        self._counts_numbers = (drift or 0) < _REPEATABLE
+        self._counts_numbers = self._numbers_are_results()
         self._score = float(metric(self._float)) if metric else 0.0
         if not math.isfinite(self._score):
             raise ValueError(f"{caller}: the metric of the float model is {self._score}")
@@ -134,6 +133,11 @@ class Search:
             return _answer(self._float, self._batches[index])
         except Exception as error:
             raise ValueError(f"{self._caller}: batch {index} failed: {error}") from error
+
+    def _numbers_are_results(self) -> bool:
+        """Single floats among the outputs are, unless they drift as timings do."""
+        drift = relative_rms(self._first_call(0), self._expected[0], with_numbers=True)
+        return (drift or 0) < _REPEATABLE
 
     @torch.no_grad()
     def _turn(self, model: nn.Module) -> float:

@@ -154,6 +154,14 @@ def test_autotune_takes_a_decorated_forward_and_a_list_of_alphas():
     assert schemes(convert(autotune(Awkward(), calib_func=calibrate, **settings)))
 
 
+def returning(outputs):
+    class Model(nn.Sequential):
+        def forward(self, x):
+            return outputs(x, super().forward(x))
+
+    return Model(*mlp())
+
+
 @pytest.mark.parametrize(
     "hold",
     [
@@ -164,29 +172,19 @@ def test_autotune_takes_a_decorated_forward_and_a_list_of_alphas():
     ],
 )
 def test_an_output_counts_whatever_holds_it(hold):
-    class Policy(nn.Sequential):
-        def forward(self, x):
-            return hold(super().forward(x)), x.mean()
-
-    assert not schemes(intel_ext.tune(Policy(*mlp()), batches(1), 1e-4))
-
-
-def returning(outputs):
-    class Model(nn.Sequential):
-        def forward(self, x):
-            return outputs(super().forward(x))
-
-    return Model(*mlp())
+    model = returning(lambda x, y: (hold(y), x.mean()))
+    assert not schemes(intel_ext.tune(model, batches(1), 1e-4))
 
 
 def test_a_constant_beside_labels_is_nothing_to_compare():
+    model = returning(lambda x, y: {"labels": y.argmax(1), "threshold": 0.5})
     with pytest.raises(ValueError, match="pass a metric"):
-        intel_ext.tune(returning(lambda y: {"labels": y.argmax(1), "threshold": 0.5}), batches(1))
+        intel_ext.tune(model, batches(1))
 
 
 def test_a_timing_among_the_outputs_is_no_error():
     start = time.perf_counter()
-    model = returning(lambda y: {"logits": y, "seconds": time.perf_counter() - start})
+    model = returning(lambda x, y: {"logits": y, "seconds": time.perf_counter() - start})
     trial, _ = search.Search("tune", model, batches(1), 0.05, None).attempt(
         search.Recipe(torch.float16)
     )
